@@ -1,0 +1,1 @@
+"""One package for each kind of device. Nothing outside asks what the device is."""

@@ -1,0 +1,116 @@
+"""The CPU back end: the model traced once into a program, over one pool of KV pages."""
+
+from typing import Any
+
+import numpy as np
+
+from headrace.backends.cpu import layout
+from headrace.backends.cpu.inputs import SLICE_ROWS, StepInputs
+from headrace.backends.cpu.ops import CpuOps, LayerKV
+from headrace.backends.cpu.program import Argument, Call, Team, counter
+from headrace.backends.cpu.weights import load_weights
+from headrace.checkpoint.tensors import TensorSource
+from headrace.engine.scheduler import Capacity
+from headrace.engine.step import DRAW, EDIT, Draws, Ints, Samples, Step
+from headrace.models.base import Model
+
+_NO_INTS = np.empty(0, np.int32)
+
+
+def page_bytes(model: Model, dtype: np.dtype[Any]) -> int:
+    return layout.page_elements(len(model.attentions), model.config.kv_heads, model.config.head_size) * dtype.itemsize
+
+
+def workspace_bytes(model: Model, step_tokens: int) -> int:
+    """A bound on everything but weights and KV: two float32 buffers of each width, logits, and attention's partials."""
+    config = model.config
+    heads = (config.num_attention_heads + config.kv_heads) * layout.padded(config.head_size)
+    partials = config.kv_heads * layout.PARTIAL_ROWS * (config.head_size + 2 * layout.PANEL)
+    activations = step_tokens * (2 * config.hidden_size + 2 * heads + config.intermediate_size)
+    return 4 * (2 * activations + SLICE_ROWS * config.vocab_size + 2 * partials)
+
+
+class CpuBackend:
+    def __init__(
+        self, model: Model, source: TensorSource, dtype: np.dtype[Any], capacity: Capacity, threads: int
+    ) -> None:
+        assert capacity.page_size == layout.PAGE_SIZE
+        config, layers = model.config, len(model.attentions)
+        weights = load_weights(model.table, source, dtype, threads)
+        page_stride = page_bytes(model, dtype) // dtype.itemsize
+        pool = layout.zeros(capacity.pages * page_stride, dtype)
+        layer_stride = config.kv_heads * layout.head_elements(config.head_size)
+        kv = [LayerKV(pool[layer * layer_stride :], page_stride) for layer in range(layers)]
+
+        self._inputs, self._logit_rows = StepInputs(capacity), _NO_INTS
+        ops = CpuOps(dtype, threads)
+        hidden, _ = model.forward(ops, weights, kv, self._inputs)
+        body = ops.take_calls()
+        logits = model.head(ops, weights, ops.logit_rows(hidden, self._inputs))
+        head = ops.take_calls()
+
+        nothing = Draws(np.empty(0, DRAW), _NO_INTS, np.empty(0, EDIT), _NO_INTS, _NO_INTS)
+        self._sampler = Call(
+            "sampler.sample",
+            *(self._inputs.slice_count, 1, 1),
+            logits=logits.data,
+            vocab=config.vocab_size,
+            width=logits.data.shape[1],
+            spare=layout.zeros((threads, 2, logits.data.shape[1])),
+            first_row=0,
+            **_sampler_arguments(nothing, Samples.empty(nothing)),
+        )
+        self._copier = Call(
+            "cache.copy_slots",
+            *(counter(1), 1, layers * config.kv_heads),
+            count=0,
+            sources=_NO_INTS,
+            targets=_NO_INTS,
+            pool=pool,
+            page_stride=page_stride,
+            channels=layout.padded(config.head_size),
+        )
+        self._team = Team(threads)
+        programs = self._team.prepare(body + head, head, [self._sampler], [self._copier])
+        self._body_and_head, self._head, self._sample, self._copy = programs
+
+    def forward(self, step: Step) -> None:
+        self._inputs.fill(step)
+        self._logit_rows = step.logit_rows
+        self._inputs.choose_slice(step.logit_rows[:SLICE_ROWS])
+        self._team.start(self._body_and_head)
+
+    def sample(self, draws: Draws) -> Samples:
+        samples = Samples.empty(draws)
+        self._sampler.rebind(**_sampler_arguments(draws, samples))
+        self._team.finish()
+        for first in range(0, len(self._logit_rows), SLICE_ROWS):
+            if first:
+                self._inputs.choose_slice(self._logit_rows[first : first + SLICE_ROWS])
+                self._team.run(self._head)
+            self._sampler.rebind(first_row=first)
+            self._team.run(self._sample)
+        return samples
+
+    def copy_kv(self, sources: Ints, targets: Ints) -> None:
+        self._copier.rebind(count=len(sources), sources=sources.astype(np.int32), targets=targets.astype(np.int32))
+        self._team.run(self._copy)
+
+    def close(self) -> None:
+        self._team.close()
+
+
+def _sampler_arguments(draws: Draws, samples: Samples) -> dict[str, Argument]:
+    return {
+        "draws": draws.rows,
+        "edit_starts": draws.edit_starts,
+        "edits": draws.edits,
+        "probe_starts": draws.probe_starts,
+        "probes": draws.probes,
+        "tokens": samples.tokens,
+        "logprobs": samples.logprobs,
+        "top_width": samples.top_tokens.shape[1],
+        "top_tokens": samples.top_tokens,
+        "top_logprobs": samples.top_logprobs,
+        "probe_logprobs": samples.probe_logprobs,
+    }

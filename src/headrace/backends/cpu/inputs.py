@@ -1,0 +1,39 @@
+"""The fixed arrays that a recorded program reads each step from."""
+
+import math
+
+import numpy as np
+
+from headrace.backends.cpu.layout import PAGE_SIZE, zeros
+from headrace.backends.cpu.program import counter
+from headrace.engine.scheduler import Capacity
+from headrace.engine.step import Ints, Step
+
+SLICE_ROWS = 96  # logits are taken so many rows at a time, however many a step needs
+
+
+class StepInputs:
+    def __init__(self, capacity: Capacity) -> None:
+        tokens, spans = capacity.step_tokens, capacity.max_running_requests
+        self.token_count, self.span_count, self.table_width, self.slice_count = (counter() for _ in range(4))
+        self.tokens, self.positions, self.slots = np.zeros((3, tokens), np.int32)
+        self.ancestors = np.zeros(tokens, np.uint64)
+        self.span_starts, self.span_cached, self.span_guesses = np.zeros((3, spans + 1), np.int32)
+        self.page_table = zeros(spans * math.ceil(capacity.context_length / PAGE_SIZE), np.int32)
+        self.slice = np.zeros(SLICE_ROWS, np.int32)
+
+    def fill(self, step: Step) -> None:
+        tokens, (spans, table_width) = len(step.tokens), step.page_table.shape
+        self.token_count[0], self.span_count[0], self.table_width[0] = tokens, spans, table_width
+        self.tokens[:tokens] = step.tokens
+        self.positions[:tokens] = step.positions
+        self.slots[:tokens] = step.slots
+        self.ancestors[:tokens] = step.ancestors
+        self.span_starts[: spans + 1] = step.span_starts
+        self.span_cached[:spans] = step.span_cached
+        self.span_guesses[:spans] = step.span_guesses
+        self.page_table[: spans * table_width] = step.page_table.ravel()
+
+    def choose_slice(self, logit_rows: Ints) -> None:
+        self.slice_count[0] = len(logit_rows)
+        self.slice[: len(logit_rows)] = logit_rows

@@ -1,0 +1,237 @@
+"""Paged attention for prefill, decode and trees.
+
+A row is one query head of one token. Each fixed block of absolute positions gives a row a partial result (weighted
+values, top score, total weight) that depends on nothing else, and the partials are merged in order. A token's output
+is therefore the same however its request was chunked, cached, drafted or shared among threads.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.backends.cpu.kernels.cache import copy_token
+from headrace.backends.cpu.kernels.pointers import Pointer, distance, kernel, stack
+from headrace.backends.cpu.kernels.tile import TILE_ROWS, operand_at, product
+from headrace.backends.cpu.kernels.vectors import (
+    LANES,
+    LOG2_E,
+    exp2,
+    first_lane,
+    fma,
+    load,
+    maximum,
+    splat,
+    store,
+    top,
+    total,
+)
+from headrace.backends.cpu.layout import BLOCK, CHUNK, PAGE_SIZE, PANEL, PARTIAL_ROWS, PARTIAL_STATS
+
+_NO_SCORE = -1e30  # finite, so that a row that sees nothing of a block makes no NaN
+_score_space = stack(np.float32, TILE_ROWS * BLOCK)
+_page_list = stack(np.int64, BLOCK // PAGE_SIZE + 1)
+
+
+class Attend(NamedTuple):
+    pieces: Pointer
+    piece_count: Pointer
+    qkv: Pointer
+    qkv_width: int
+    group: int
+    head_dim: int
+    channels: int
+    scale: float
+    window: int
+    positions: Pointer
+    ancestors: Pointer
+    span_starts: Pointer
+    span_cached: Pointer
+    span_guesses: Pointer
+    page_table: Pointer
+    table_width: Pointer
+    pool: Pointer  # at this layer
+    page_stride: int
+    chunk_offsets: Pointer
+    out: Pointer  # operand
+    out_width: int
+    partials: Pointer  # [kv heads, PARTIAL_ROWS, partial]
+    # Each thread's own space
+    most_rows: int
+    operands: Pointer  # [threads]: most_rows of queries, then a tile of weights
+    results: Pointer  # [threads]: most_rows of merged partials, then a tile of one block's
+    path_pages: Pointer  # [threads, 3]: the last pages as a guess sees them
+
+
+@kernel
+def attend(item: int, thread: int, a: Attend) -> None:
+    """An item is one piece of one KV head. Heads are outermost, so a thread finds a shared prefix in its cache."""
+    head, index = divmod(item, a.piece_count[0])
+    piece, stride = a.pieces[index], a.channels + PARTIAL_STATS
+    rows = piece.tokens * a.group
+    queries = a.operands + thread * (a.most_rows * a.channels + TILE_ROWS * BLOCK)
+    weights = queries + a.most_rows * a.channels
+    merged = a.results + thread * (a.most_rows + TILE_ROWS) * stride
+    for row in range(rows):
+        query = a.qkv + (piece.token + row // a.group) * a.qkv_width + (head * a.group + row % a.group) * a.head_dim
+        _write_operand(queries, row, 0, a.channels, query, a.head_dim, 1.0)
+        _clear(merged + row * stride, a.channels)
+
+    pool, table = a.pool + head * 2 * PAGE_SIZE * a.channels, a.page_table + piece.span * a.table_width[0]
+    path_pages = a.path_pages + thread * 3 * 2 * PAGE_SIZE * a.channels
+    first_path_page = _gather_path(a, piece, pool, table, path_pages)
+    last_page, pages = a.positions[piece.token + piece.tokens - 1] // PAGE_SIZE, _page_list()
+    for block in range(piece.first_block, piece.end_block):
+        for i in range(BLOCK // PAGE_SIZE + 1):  # one more, to prefetch
+            page = min(block * (BLOCK // PAGE_SIZE) + i, last_page)
+            pages[i] = table[page] * a.page_stride
+            if page >= first_path_page:
+                pages[i] = distance(pool, path_pages) + (page - first_path_page) * 2 * PAGE_SIZE * a.channels
+        for row in range(0, rows, TILE_ROWS):
+            height = min(TILE_ROWS, rows - row)
+            partials = merged + a.most_rows * stride
+            if piece.partial >= 0:
+                partials = a.partials + (head * PARTIAL_ROWS + piece.partial + row) * stride
+            _attend_block(a, piece.token, row, height, queries, pool, pages, block * BLOCK, weights, partials)
+            for i in range(height if piece.partial < 0 else 0):
+                _merge(merged + (row + i) * stride, partials + i * stride, a.channels)
+    for row in range(rows if piece.partial < 0 else 0):
+        _finish(a, piece.token, head, row, merged + row * stride)
+
+
+@kernel
+def merge(item: int, thread: int, a: Attend) -> None:
+    """Put together a piece whose blocks went to different threads."""
+    head, index = divmod(item, a.piece_count[0])
+    piece, stride = a.pieces[index], a.channels + PARTIAL_STATS
+    rows = piece.tokens * a.group
+    merged = a.results + thread * (a.most_rows + TILE_ROWS) * stride
+    for row in range(rows):
+        _clear(merged, a.channels)
+        for block in range(piece.end_block - piece.first_block):
+            _merge(merged, a.partials + (head * PARTIAL_ROWS + piece.partial + block * rows + row) * stride, a.channels)
+        _finish(a, piece.token, head, row, merged)
+
+
+@kernel
+def _attend_block(
+    a: Attend,
+    token: int,
+    row: int,
+    height: int,
+    queries: Pointer,
+    pool: Pointer,
+    pages: Pointer,
+    start: int,
+    weights: Pointer,
+    partials: Pointer,
+) -> None:
+    """The partials of a tile of rows over the block that begins at position `start`."""
+    stride, panels = a.channels + PARTIAL_STATS, a.channels // PANEL
+    first_page = max(a.positions[token + row // a.group] - a.window + 1 - start, 0) // PAGE_SIZE
+    end_page = min(a.positions[token + (row + height - 1) // a.group] - start, BLOCK - 1) // PAGE_SIZE + 1
+    if first_page >= end_page:
+        for i in range(height):
+            _clear(partials + i * stride, a.channels)
+        return
+    pages, count, start = pages + first_page, end_page - first_page, start + first_page * PAGE_SIZE
+    scores, values = _score_space(), pool + a.channels * PAGE_SIZE
+    fetching = CHUNK if row == 0 else 0  # later tiles find the block in the cache
+    for i in range(count):
+        keys, out = pool + pages[i], scores + i * PAGE_SIZE
+        product(
+            height, queries + row * a.channels, keys, a.chunk_offsets, panels, out, BLOCK, values + pages[i], fetching
+        )
+    for i in range(height):
+        end = a.positions[token + (row + i) // a.group] + 1 - start
+        stats = partials + i * stride + a.channels
+        _softmax(
+            scores + i * BLOCK, count * PAGE_SIZE, end - a.window, end, a.scale * LOG2_E, weights + i * PANEL, stats
+        )
+    for panel in range(panels):
+        ahead = pool + pages[count] + panel * CHUNK
+        product(
+            height,
+            weights,
+            values + panel * CHUNK,
+            pages,
+            count,
+            partials + panel * PANEL,
+            stride,
+            ahead,
+            fetching // count,
+        )
+
+
+@kernel
+def _softmax(scores: Pointer, count: int, first: int, end: int, scale: float, weights: Pointer, stats: Pointer) -> None:
+    """Unnormalised weights of one row, which sees the columns from `first` to `end`."""
+    for i in range(min(first, count)):
+        scores[i] = -np.inf
+    for i in range(max(end, 0), count):
+        scores[i] = -np.inf
+    low = high = splat(_NO_SCORE)
+    for i in range(0, count, PANEL):
+        low, high = maximum(load(scores + i), low), maximum(load(scores + i + LANES), high)
+    best = np.float32(top(maximum(low, high)) * np.float32(scale))
+    sums = splat(0)
+    for i in range(0, count, PANEL):
+        low, high = exp2(fma(load(scores + i), scale, -best)), exp2(fma(load(scores + i + LANES), scale, -best))
+        store(weights + i * TILE_ROWS, low)
+        store(weights + i * TILE_ROWS + LANES, high)
+        sums += low + high
+    stats[0], stats[1] = best, total(sums)
+
+
+@kernel
+def _clear(partial: Pointer, channels: int) -> None:
+    for i in range(0, channels, LANES):
+        store(partial + i, splat(0))
+    partial[channels], partial[channels + 1] = _NO_SCORE, 0
+
+
+@kernel
+def _merge(merged: Pointer, partial: Pointer, channels: int) -> None:
+    old, new = merged[channels], partial[channels]
+    factor = first_lane(exp2(splat(-abs(old - new))))
+    old_factor, new_factor = (np.float32(1), factor) if old >= new else (factor, np.float32(1))
+    for i in range(0, channels, LANES):
+        store(merged + i, fma(load(merged + i), old_factor, load(partial + i) * new_factor))
+    merged[channels] = max(old, new)
+    merged[channels + 1] = merged[channels + 1] * old_factor + partial[channels + 1] * new_factor
+
+
+@kernel
+def _finish(a: Attend, token: int, head: int, row: int, merged: Pointer) -> None:
+    column = (head * a.group + row % a.group) * a.head_dim
+    _write_operand(a.out, token + row // a.group, column, a.out_width, merged, a.head_dim, 1 / merged[a.channels + 1])
+
+
+@kernel
+def _write_operand(out: Pointer, row: int, column: int, width: int, x: Pointer, count: int, factor: float) -> None:
+    if count % LANES == 0:
+        for i in range(0, count, LANES):
+            store(out + operand_at(row, column + i, width), load(x + i) * factor)
+    else:
+        for i in range(count):
+            out[operand_at(row, column + i, width)] = x[i] * np.float32(factor)
+
+
+@kernel
+def _gather_path(a: Attend, piece: Any, pool: Pointer, table: Pointer, path_pages: Pointer) -> int:
+    """Copy a guess's last pages with its ancestors moved to their positions. Returns the first page so replaced."""
+    first_entry = a.span_cached[piece.span] - a.span_starts[piece.span]
+    position, page_elements = a.positions[piece.token], 2 * PAGE_SIZE * a.channels
+    root = first_entry + a.span_starts[piece.span + 1] - a.span_guesses[piece.span] - 1
+    if position == first_entry + piece.token or piece.end_block * BLOCK <= root:
+        return 1 << 62
+    first_page = root // PAGE_SIZE
+    for i in range(0, page_elements, LANES):
+        store(path_pages + i, load(pool + table[first_page] * a.page_stride + i))
+    position = root
+    for node in range(a.span_guesses[piece.span] + 1):
+        if a.ancestors[piece.token] >> np.uint64(node) & np.uint64(1):
+            source_page, source_token = divmod(root + node, PAGE_SIZE)
+            source, target = pool + table[source_page] * a.page_stride, position // PAGE_SIZE - first_page
+            copy_token(source, source_token, path_pages + target * page_elements, position % PAGE_SIZE, a.channels)
+            position += 1
+    return first_page

@@ -1,0 +1,101 @@
+"""Kernels that write the KV pool. Values in it are always finite, so a masked one, weighted by zero, adds nothing."""
+
+from typing import NamedTuple
+
+from headrace.backends.cpu.kernels.pointers import Pointer, kernel, largest
+from headrace.backends.cpu.kernels.rows import inverse_rms, panel_at, rows_of
+from headrace.backends.cpu.layout import CHUNK, PAGE_SIZE, PANEL
+
+
+@kernel
+def key_at(page: Pointer, token: int, channel: int) -> int:
+    return panel_at(page, channel, token)
+
+
+@kernel
+def value_at(page: Pointer, token: int, channel: int, channels: int) -> int:
+    return channels * PAGE_SIZE + channel // PANEL * CHUNK + panel_at(page, token, channel % PANEL)
+
+
+@kernel
+def copy_token(source: Pointer, source_token: int, target: Pointer, target_token: int, channels: int) -> None:
+    """Between two pages of one head."""
+    for c in range(channels):
+        target[key_at(target, target_token, c)] = source[key_at(source, source_token, c)]
+        target[value_at(target, target_token, c, channels)] = source[value_at(source, source_token, c, channels)]
+
+
+class Store(NamedTuple):
+    rows: Pointer
+    grain: int
+    qkv: Pointer  # q and k are rotated where they lie
+    width: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    channels: int  # head_dim, padded
+    has_norms: int
+    query_scale: Pointer
+    key_scale: Pointer
+    eps: float
+    angles: Pointer
+    slots: Pointer
+    pool: Pointer  # at this layer
+    page_stride: int
+
+
+@kernel
+def rotate_and_store(item: int, thread: int, a: Store) -> None:
+    """An item is some rows of one KV head, with its queries."""
+    head, part = divmod(item, -(-a.rows[0] // a.grain))
+    group, dim = a.query_heads // a.kv_heads, a.head_dim
+    for row in range(*rows_of(part, a.rows, a.grain)):
+        qkv, angles = a.qkv + row * a.width, a.angles + row * dim
+        key = qkv + (a.query_heads + head) * dim
+        for query_head in range(head * group, (head + 1) * group):
+            _rotate(qkv + query_head * dim, angles, a.query_scale, a)
+        _rotate(key, angles, a.key_scale, a)
+
+        page_index, token = divmod(a.slots[row], PAGE_SIZE)
+        page, value = a.pool + page_index * a.page_stride + head * 2 * PAGE_SIZE * a.channels, key + a.kv_heads * dim
+        bound = largest(page)
+        for c in range(dim):
+            page[key_at(page, token, c)] = _clamp(key[c], bound)
+            page[value_at(page, token, c, a.channels)] = _clamp(value[c], bound)
+
+
+@kernel
+def _clamp(value: float, bound: float) -> float:
+    value = value if value < bound else bound
+    return value if value > -bound else -bound
+
+
+@kernel
+def _rotate(x: Pointer, angles: Pointer, scale: Pointer, a: Store) -> None:
+    half = a.head_dim // 2
+    if a.has_norms:
+        factor = inverse_rms(x, a.head_dim, a.eps)
+        for i in range(a.head_dim):
+            x[i] = x[i] * factor * scale[i]
+    for i in range(half):
+        first, second, cosine, sine = x[i], x[half + i], angles[i], angles[half + i]
+        x[i], x[half + i] = first * cosine - second * sine, second * cosine + first * sine
+
+
+class Copy(NamedTuple):
+    count: int
+    sources: Pointer
+    targets: Pointer
+    pool: Pointer
+    page_stride: int
+    channels: int
+
+
+@kernel
+def copy_slots(item: int, thread: int, a: Copy) -> None:
+    """An item is one head of one layer."""
+    head = a.pool + item * 2 * PAGE_SIZE * a.channels
+    for i in range(a.count):
+        source, source_token = divmod(a.sources[i], PAGE_SIZE)
+        target, target_token = divmod(a.targets[i], PAGE_SIZE)
+        copy_token(head + source * a.page_stride, source_token, head + target * a.page_stride, target_token, a.channels)

@@ -1,0 +1,152 @@
+"""Typed pointers for Numba. `p + n` counts elements, and `p[i]` widens 16-bit floats and rounds to them."""
+
+import operator
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from headrace.backends.cpu.isa import active_isa
+from headrace.checkpoint.tensors import BFLOAT16
+
+Pointer: TypeAlias = Any
+Generated: TypeAlias = tuple[Any, Any]  # an intrinsic's signature, and the function that emits its IR
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+FLOAT16 = np.dtype(np.float16)
+
+kernel = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+
+class PointerType(types.Type):
+    def __init__(self, element: np.dtype[Any]) -> None:
+        self.element = element
+        self.is_narrow = element in (BFLOAT16, FLOAT16)
+        self.value_type = types.float32 if self.is_narrow else numba.from_dtype(element)
+        super().__init__(f"Pointer({element})")
+
+
+@register_model(PointerType)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer_type: PointerType) -> None:
+        super().__init__(manager, pointer_type, I8.as_pointer())
+
+
+def like(shape: ir.Type, element: ir.Type) -> ir.Type:
+    """`element`, or a vector of it if `shape` is a vector."""
+    return ir.VectorType(element, shape.count) if isinstance(shape, ir.VectorType) else element
+
+
+def constant(of: ir.Type, value: float) -> ir.Constant:
+    return ir.Constant(of, [value] * of.count if isinstance(of, ir.VectorType) else value)
+
+
+def advance(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value | int, size: int = 1) -> ir.Value:
+    return builder.gep(pointer, [builder.mul(I64(count) if isinstance(count, int) else count, I64(size))])
+
+
+def read_floats(builder: ir.IRBuilder, pointer: ir.Value, element: np.dtype[Any], floats: ir.Type) -> ir.Value:
+    stored = {BFLOAT16: like(floats, I16), FLOAT16: like(floats, ir.HalfType())}.get(element, floats)
+    value = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=element.itemsize)
+    if element == BFLOAT16:
+        words = like(floats, I32)
+        return builder.bitcast(builder.shl(builder.zext(value, words), constant(words, 16)), floats)
+    return builder.fpext(value, floats) if element == FLOAT16 else value
+
+
+def write_floats(builder: ir.IRBuilder, pointer: ir.Value, element: np.dtype[Any], value: ir.Value) -> None:
+    if element == BFLOAT16:
+        value = _round_to_bfloat16(builder, value)
+    elif element == FLOAT16:
+        value = builder.fptrunc(value, like(value.type, ir.HalfType()))
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=element.itemsize)
+
+
+def _round_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    halves, words = like(value.type, I16), like(value.type, I32)
+    if active_isa().has_bf16_dot and value.type == ir.VectorType(F32, 16):
+        return builder.asm(ir.FunctionType(halves, [value.type]), "vcvtneps2bf16 $1, $0", "=v,v", [value], False)
+    bits = builder.bitcast(value, words)
+    to_even = builder.and_(builder.lshr(bits, constant(words, 16)), constant(words, 1))
+    rounded = builder.add(builder.add(bits, constant(words, 0x7FFF)), to_even)
+    return builder.trunc(builder.lshr(rounded, constant(words, 16)), halves)
+
+
+def _is_indexed(pointer: Any, index: Any) -> bool:
+    return isinstance(pointer, PointerType) and isinstance(index, types.Integer)
+
+
+type_callable(operator.add)(lambda _: lambda p, count: p if _is_indexed(p, count) else None)
+type_callable(operator.getitem)(lambda _: lambda p, index: p.value_type if _is_indexed(p, index) else None)
+type_callable(operator.setitem)(lambda _: lambda p, index, value: types.void if _is_indexed(p, index) else None)
+
+
+@lower_builtin(operator.add, PointerType, types.Integer)
+def _add(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+    count = context.cast(builder, args[1], signature.args[1], types.int64)
+    return advance(builder, args[0], count, signature.args[0].element.itemsize)
+
+
+@lower_builtin(operator.getitem, PointerType, types.Integer)
+def _read(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+    pointer, address = signature.args[0], _add(context, builder, signature, args)
+    if pointer.is_narrow:
+        return read_floats(builder, address, pointer.element, F32)
+    value_type = context.get_value_type(pointer.value_type)
+    if pointer.element.names:  # Numba passes a record as its address
+        return builder.bitcast(address, value_type)
+    return builder.load(builder.bitcast(address, value_type.as_pointer()))
+
+
+@lower_builtin(operator.setitem, PointerType, types.Integer, types.Number)
+def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
+    pointer, _, value_type = signature.args
+    value = context.cast(builder, args[2], value_type, pointer.value_type)
+    write_floats(builder, _add(context, builder, signature, args), pointer.element, value)
+
+
+@intrinsic
+def distance(_: Any, start: PointerType, end: PointerType) -> Generated:
+    """In elements."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+        first, last = (builder.ptrtoint(pointer, I64) for pointer in args)
+        return builder.sdiv(builder.sub(last, first), I64(start.element.itemsize))
+
+    return types.int64(start, end), emit
+
+
+@intrinsic
+def pairing(_: Any, pointer: PointerType) -> Generated:
+    """How many consecutive inputs lie together in a chunk of this element type."""
+    return types.int64(pointer), lambda *_: I64(2 if pointer.element == BFLOAT16 else 1)
+
+
+@intrinsic
+def largest(_: Any, pointer: PointerType) -> Generated:
+    """A bound on values that stay finite in this element type."""
+    return types.float32(pointer), lambda *_: F32(65504.0 if pointer.element == FLOAT16 else 2.0**100)
+
+
+def stack(element: Any, count: int) -> Any:
+    """Make a function that gives a kernel `count` elements on its stack."""
+    pointer = PointerType(np.dtype(element))
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+        space = cgutils.alloca_once(builder, I8, size=count * pointer.element.itemsize)
+        space.align = 64
+        return space
+
+    return intrinsic(lambda _: (pointer(), emit))
+
+
+def pointer_to(element: Any) -> Any:
+    """Make a function that turns an address into a pointer."""
+    signature = PointerType(np.dtype(element))(types.int64)
+    return intrinsic(
+        lambda _, address: (signature, lambda c, builder, s, args: builder.inttoptr(*args, I8.as_pointer()))
+    )

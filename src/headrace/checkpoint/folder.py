@@ -1,0 +1,69 @@
+"""The JSON files of a checkpoint's folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from headrace.errors import InputError
+
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+class GenerationConfig(msgspec.Struct):
+    """What the checkpoint says about sampling from it."""
+
+    eos_token_id: int | list[int] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+def parse_object(text: str | bytes, source: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{source} must hold a JSON object.")
+    return value
+
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise InputError(f"{folder} has no config.json. Give a folder that transformers' save_pretrained wrote.")
+    return parse_object(path.read_bytes(), path) | overrides
+
+
+def read_generation_config(folder: Path) -> GenerationConfig:
+    path = folder / "generation_config.json"
+    try:
+        return msgspec.convert(parse_object(path.read_bytes(), path) if path.is_file() else {}, GenerationConfig)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} cannot be used: {error}.") from None
+
+
+def declared_eos_ids(config: dict[str, Any], generation: GenerationConfig) -> set[int]:
+    """Every id that ends a reply. The end of a turn is often named in one file only."""
+    declared = (
+        config.get("eos_token_id"),
+        (config.get("text_config") or {}).get("eos_token_id"),
+        generation.eos_token_id,
+    )
+    ids = (token for entry in declared for token in (entry if isinstance(entry, list) else [entry]))
+    return {token for token in ids if isinstance(token, int)}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / WEIGHT_INDEX
+    if not index.is_file():
+        return [folder / "model.safetensors"]
+    try:
+        names = msgspec.convert(parse_object(index.read_bytes(), index).get("weight_map"), dict[str, str])
+    except msgspec.ValidationError as error:
+        raise InputError(f"The weight_map of {index} cannot be used: {error}.") from None
+    return [folder / name for name in sorted(set(names.values()))]

@@ -1,0 +1,70 @@
+"""Turning a step's samples into known tokens: the short path between one pass and the next."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.batch import Batch
+from headrace.engine.messages import FinishReason
+from headrace.engine.request import Indices, Request, Rows
+from headrace.engine.step import Backend, Draws, Samples
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a step gave each request. It names requests and not rows, which may have new tenants when it is read."""
+
+    draws: Draws
+    samples: Samples
+    scored: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # requests, and their logit rows
+    generated: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # likewise, in order of depth
+    finished: dict[Request, FinishReason] = field(default_factory=dict)
+
+
+def commit(state: Rows, batch: Batch, draws: Draws, samples: Samples, backend: Backend) -> Progress:
+    progress = Progress(draws, samples)
+    state.computed[batch.rows] = batch.known_ends
+    ahead = batch.positions + 1 - state.known[batch.owners]  # 0 at a request's last known token
+    if len(given := np.flatnonzero(ahead < 0)):
+        progress.scored.append((state.requests[batch.owners[given]], given))
+    if (broken := samples.tokens < 0).any():
+        progress.finished = dict.fromkeys(state.requests[batch.owners[broken & (ahead <= 0)]], "error")
+
+    # Every tree is walked at once, a level each round. A span with no guesses is a tree of one node.
+    at = np.flatnonzero(ahead == 0)
+    while len(at):
+        going = _append(state, batch.owners[at], at, progress)
+        if batch.parents is None:
+            break
+        at = _matching_children(batch, batch.parents, samples, at[going])
+        rows = batch.owners[at]
+        # The guess was right, so its KV is good. It only has to move to the entry of its position.
+        sources, targets = batch.step.slots[batch.step.logit_rows[at]], state.slots(rows, state.computed[rows])
+        if (moved := sources != targets).any():
+            backend.copy_kv(sources[moved], targets[moved])
+        state.computed[rows] += 1
+    state.logits_from[batch.rows] = np.maximum(state.logits_from[batch.rows], state.computed[batch.rows])
+    return progress
+
+
+def _append(state: Rows, rows: Indices, at: Indices, progress: Progress) -> NDArray[np.bool_]:
+    """Give each row the token drawn at its logit row, and say which rows go on."""
+    tokens, known, limit = progress.samples.tokens[at], state.known[rows], state.limit[rows]
+    taken = (known < limit) & (tokens >= 0)  # a request for no tokens only prefills
+    state.tokens[rows, known] = tokens
+    state.known[rows] = known = known + taken
+    progress.generated.append((state.requests[rows[taken]], at[taken]))
+    stopped = taken & (state.stop_ids[rows] == tokens[:, None]).any(axis=1)
+    going: NDArray[np.bool_] = taken & ~stopped & (known < limit)
+    for index in np.flatnonzero(~going).tolist():
+        reason: FinishReason = "error" if tokens[index] < 0 else "stop" if stopped[index] else "length"
+        progress.finished.setdefault(state.requests[rows[index]], reason)
+    return going
+
+
+def _matching_children(batch: Batch, parents: Indices, samples: Samples, at: Indices) -> Indices:
+    guesses = batch.step.tokens[batch.step.logit_rows]
+    children = np.flatnonzero(np.isin(parents, at) & (guesses == samples.tokens[parents]))
+    _, first_of_each = np.unique(parents[children], return_index=True)  # a drafter may repeat itself
+    return children[first_of_each]

@@ -1,0 +1,73 @@
+"""The engine's loop, one turn at a time. It never runs ahead of the device, so every feature sees settled state."""
+
+from collections.abc import Callable
+
+from headrace.engine.commit import Progress, commit
+from headrace.engine.messages import Output, State, Submit
+from headrace.engine.reports import report, take_output
+from headrace.engine.request import Request
+from headrace.engine.sampling import describe_draws
+from headrace.engine.scheduler import Capacity, Drafter, Scheduler
+from headrace.engine.step import Backend
+
+
+class Core:
+    def __init__(
+        self, backend: Backend, capacity: Capacity, send: Callable[[list[Output]], None], drafter: Drafter | None = None
+    ) -> None:
+        self.scheduler = Scheduler(capacity, backend.copy_kv, drafter)
+        self._backend = backend
+        self._send = send
+        self._requests: dict[int, Request] = {}
+        self._unreported: Progress | None = None
+        self._steps = self._computed_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._unreported)
+
+    def submit(self, spec: Submit) -> None:
+        request = self._requests[spec.id] = Request(spec)
+        self.scheduler.add(request)
+
+    def abort(self, request_id: int) -> None:
+        """End a request now. One that has just ended by itself is left alone."""
+        if request := self._requests.pop(request_id, None):
+            self._report()
+            self.scheduler.remove(request)
+            self._send([take_output(request, "abort")])
+
+    def turn(self) -> None:
+        scheduler, backend = self.scheduler, self._backend
+        batch = scheduler.plan()
+        if batch is None:
+            self._report()
+            return
+        backend.forward(batch.step)
+        self._report()
+        draws = describe_draws(scheduler.state, batch)
+        self._unreported = commit(scheduler.state, batch, draws, backend.sample(draws), backend)
+        scheduler.share_prefilled(batch)
+        for request in self._unreported.finished:
+            scheduler.remove(self._requests.pop(request.spec.id))
+        self._steps += 1
+        self._computed_tokens += len(batch.step.tokens)
+
+    def state(self) -> State:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        rows = scheduler.state
+        used = {page for row in scheduler.running for page in rows.pages[row, : rows.page_count[row]].tolist()}
+        return State(
+            running_requests=len(scheduler.running),
+            waiting_requests=len(scheduler.waiting),
+            free_pages=cache.free_pages,
+            cached_pages=cache.cached_pages,
+            used_pages=len(used),
+            steps=self._steps,
+            computed_tokens=self._computed_tokens,
+        )
+
+    def _report(self) -> None:
+        progress, self._unreported = self._unreported, None
+        if progress and (outputs := report(progress)):
+            self._send(outputs)

@@ -1,0 +1,80 @@
+"""What crosses between the engine and its front end, as MessagePack. The front end has checked every value."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    seed: int = 0  # 64 bits, unsigned
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+
+
+class LogprobRequest(msgspec.Struct, frozen=True):
+    top: int = 0
+    probes: list[int] = []  # tokens to report at every position
+    prompt_from: int | None = None  # the first prompt token to score; at least 1
+
+
+class Submit(msgspec.Struct, tag=True, frozen=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    min_tokens: int = 0
+    stop_ids: list[int] = []
+    sampling: Sampling = Sampling()
+    logprobs: LogprobRequest | None = None
+    cache_salt: str = ""
+    priority: int = 0  # higher is admitted sooner
+    incremental: bool = True  # whether anyone reads the tokens before the last
+
+
+class Abort(msgspec.Struct, tag=True):
+    id: int
+
+
+class Inspect(msgspec.Struct, tag=True):
+    flush_cache: bool = False
+
+
+class Score(msgspec.Struct, array_like=True):
+    logprob: float
+    top: list[tuple[float, int]]
+    probes: list[float]
+
+
+class Output(msgspec.Struct, omit_defaults=True):
+    """What is new for one request. Prompt scores come whole, with the first output."""
+
+    id: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
+    cached_tokens: int = 0
+    preemptions: int = 0
+    finish: FinishReason | None = None
+
+
+class Outputs(msgspec.Struct, tag=True):
+    outputs: list[Output]
+
+
+class State(msgspec.Struct, tag=True):
+    """The answer to `Inspect`."""
+
+    running_requests: int
+    waiting_requests: int
+    free_pages: int
+    cached_pages: int
+    used_pages: int
+    steps: int
+    computed_tokens: int

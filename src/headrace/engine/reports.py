@@ -1,0 +1,34 @@
+"""Building each step's message to the front end. This runs while the device is busy with the next step."""
+
+from headrace.engine.commit import Progress
+from headrace.engine.messages import FinishReason, Output, Score
+from headrace.engine.request import Request
+
+
+def report(progress: Progress) -> list[Output]:
+    for requests, rows in progress.scored:
+        for request, row in zip(requests, rows.tolist(), strict=True):
+            request.unsent.prompt_scores.append(_score(progress, row))
+    due: dict[Request, FinishReason | None] = {}
+    for requests, rows in progress.generated:
+        for request, row, token in zip(requests, rows.tolist(), progress.samples.tokens[rows].tolist(), strict=True):
+            request.unsent.tokens.append(token)
+            if request.spec.logprobs:
+                request.unsent.scores.append(_score(progress, row))
+            if request.spec.incremental:
+                due[request] = None
+    return [take_output(request, finish) for request, finish in (due | progress.finished).items()]
+
+
+def take_output(request: Request, finish: FinishReason | None) -> Output:
+    output, request.unsent = request.unsent, Output(request.spec.id)
+    output.cached_tokens, output.preemptions, output.finish = request.cached_tokens, request.preemptions, finish
+    return output
+
+
+def _score(progress: Progress, row: int) -> Score:
+    draws, samples = progress.draws, progress.samples
+    count = draws.rows["top_logprobs"][row]
+    top = zip(samples.top_logprobs[row, :count].tolist(), samples.top_tokens[row, :count].tolist(), strict=True)
+    probes = samples.probe_logprobs[draws.probe_starts[row] : draws.probe_starts[row + 1]]
+    return Score(float(samples.logprobs[row]), list(top), probes.tolist())

@@ -1,0 +1,98 @@
+"""A request inside the engine, and the rows of arrays that hold the running ones."""
+
+import math
+import mmap
+from collections.abc import Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.engine.edits import Edits
+from headrace.engine.messages import Output, Submit
+from headrace.engine.radix import Node
+from headrace.engine.step import DRAW, Ints
+
+Indices = NDArray[np.intp]
+
+
+class Request:
+    """While a request runs, its row holds the true `tokens` and `logits_from`; while it waits, this object does."""
+
+    def __init__(self, spec: Submit) -> None:
+        self.spec = spec
+        self.tokens: Ints = np.array(spec.prompt, np.int32)
+        self.prompt_length = len(spec.prompt)
+        first_scored = spec.logprobs.prompt_from if spec.logprobs else None
+        # The first token whose logits are still needed. A cache hit must stop short of it.
+        self.logits_from = (first_scored or self.prompt_length) - 1
+        self.namespace: Hashable = spec.cache_salt
+        self.edits = Edits(spec) if Edits.needed(spec) else None
+        self.probes = np.array(spec.logprobs.probes if spec.logprobs else [], np.int32)
+        self.row: int | None = None
+        self.path: list[Node] = []  # the shared pages that it holds
+        self.overtaken = 0
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.unsent = Output(spec.id)
+
+
+class Rows:
+    """One row for each running request, so that a step is planned and committed with array code."""
+
+    def __init__(self, count: int, context_length: int, page_size: int) -> None:
+        self.page_size = page_size
+        self.requests: NDArray[np.object_] = np.full(count, None)
+        self.tokens = _lazy_zeros(count, context_length + 1)
+        self.pages = _lazy_zeros(count, math.ceil(context_length / page_size))
+        self.page_count = np.zeros(count, np.int32)
+        self.known = np.zeros(count, np.int32)  # tokens
+        self.computed = np.zeros(count, np.int32)  # tokens with KV
+        self.logits_from = np.zeros(count, np.int32)
+        self.limit = np.zeros(count, np.int32)  # the length at which the request ends
+        self.stop_ids = np.full((count, 1), -2, np.int32)  # widened as needed, padded with no token
+        self.draws = np.zeros(count, DRAW)  # with the seed in place of the key
+        self.has_extras = np.zeros(count, np.bool_)  # edits or probes
+        self._vacant = list(range(count - 1, -1, -1))
+
+    @property
+    def full(self) -> bool:
+        return not self._vacant
+
+    def seat(self, request: Request, pages: list[int], computed: int) -> int:
+        spec, sampling = request.spec, request.spec.sampling
+        row = request.row = self._vacant.pop()
+        self.requests[row] = request
+        self.tokens[row, : len(request.tokens)] = request.tokens
+        self.page_count[row] = 0
+        self.add_pages(row, pages)
+        self.known[row], self.computed[row], self.logits_from[row] = len(request.tokens), computed, request.logits_from
+        self.limit[row] = request.prompt_length + spec.max_tokens
+        if (missing := len(spec.stop_ids) - self.stop_ids.shape[1]) > 0:
+            self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-2)
+        self.stop_ids[row] = -2
+        self.stop_ids[row, : len(spec.stop_ids)] = spec.stop_ids
+        top = spec.logprobs.top if spec.logprobs else -1
+        self.draws[row] = sampling.seed, sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, -1, top
+        self.has_extras[row] = bool(request.edits or len(request.probes))
+        return row
+
+    def unseat(self, row: int) -> None:
+        request = self.requests[row]
+        request.tokens, request.logits_from = self.tokens[row, : self.known[row]].copy(), int(self.logits_from[row])
+        request.row = self.requests[row] = None
+        self._vacant.append(row)
+
+    def add_pages(self, row: int, pages: list[int]) -> None:
+        held = self.page_count[row]
+        self.pages[row, held : held + len(pages)] = pages
+        self.page_count[row] = held + len(pages)
+
+    def slots(self, rows: Indices | int, entries: Ints) -> Ints:
+        page_indices, offsets = np.divmod(entries, self.page_size)
+        slots: Ints = self.pages[rows, page_indices] * self.page_size + offsets
+        return slots
+
+
+def _lazy_zeros(rows: int, width: int) -> Ints:
+    # NumPy would ask for huge pages, and a short request would then make megabytes of its neighbours resident.
+    return np.frombuffer(mmap.mmap(-1, rows * width * 4, mmap.MAP_PRIVATE), np.int32).reshape(rows, width)

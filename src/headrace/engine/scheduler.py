@@ -1,0 +1,187 @@
+"""Deciding each step: computed tokens catch up with known tokens, and what is left of the step goes to guesses.
+
+A running request owns pages for all its known tokens. When the pool runs out, the youngest goes back to the queue and
+is recomputed later, mostly from the cache. One request always fits the pool, so the oldest always makes progress.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.engine.batch import Batch, Tree, pack
+from headrace.engine.radix import Node, RadixCache
+from headrace.engine.request import Indices, Request, Rows
+from headrace.engine.step import Ints
+from headrace.engine.waiting import Admission, WaitingQueue
+
+# Given a request's tokens, guesses at the next ones. Whatever it says, the output is the same.
+Drafter = Callable[[Ints], Tree]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context_length: int
+    page_size: int
+    pages: int
+    max_running_requests: int
+    prefill_tokens: int  # in one step; decoding requests come on top
+    share_prefixes: bool = True
+
+    @property
+    def step_tokens(self) -> int:
+        return self.prefill_tokens + self.max_running_requests
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, copy_kv: Callable[[Ints, Ints], None], drafter: Drafter | None) -> None:
+        assert capacity.pages * capacity.page_size >= capacity.context_length
+        self.capacity = capacity
+        self.cache = RadixCache(capacity.pages, capacity.page_size)
+        self.state = Rows(capacity.max_running_requests, capacity.context_length, capacity.page_size)
+        self.waiting = WaitingQueue()
+        self.running: Indices = np.empty(0, np.intp)  # rows, oldest first
+        self._copy_kv = copy_kv
+        self._drafter = drafter
+        self._may_admit = False  # whether anything has changed since admission last stopped
+        self._pages_in_flight: set[tuple[Hashable, Node | None, bytes]] = set()
+
+    def add(self, request: Request) -> None:
+        self.waiting.add(request)
+        self._may_admit = True
+
+    def remove(self, request: Request) -> None:
+        """Take a request out, leaving what it computed in the cache."""
+        self._may_admit = True
+        row, state = request.row, self.state
+        if row is None:
+            self.waiting.remove(request)
+            return
+        self._publish(row, self._pages_for(state.computed[row]))
+        self.cache.free(state.pages[row, len(request.path) : state.page_count[row]].tolist())
+        self.cache.release(request.path)
+        request.path = []
+        state.unseat(row)
+        self.running = self.running[self.running != row]
+
+    def plan(self) -> Batch | None:
+        state = self.state
+        self._grow()
+        if self._may_admit and self.waiting and not state.full:
+            self._admit()
+        rows = self.running
+        if not len(rows):
+            return None
+        counts = state.known[rows] - state.computed[rows]
+        if counts.sum() > self.capacity.prefill_tokens:
+            counts = share_budget(counts, self.capacity.prefill_tokens)
+            rows, counts = rows[counts > 0], counts[counts > 0]
+        return pack(state, rows, counts, self._guess(self._drafter, rows, counts) if self._drafter else {})
+
+    def share_prefilled(self, batch: Batch) -> None:
+        """Publish the pages that a finished step filled with prompt, since others may be waiting for them."""
+        state, page_size = self.state, self.capacity.page_size
+        filled = batch.known_ends // page_size > batch.step.span_cached // page_size
+        for row in batch.rows[filled].tolist():
+            self._publish(row, state.computed[row] // page_size)
+            self._may_admit = True
+
+    def _pages_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self.capacity.page_size)
+
+    def _publish(self, row: int, pages: int) -> None:
+        if not self.capacity.share_prefixes:
+            return
+        state, request = self.state, self.state.requests[row]
+        tokens = state.tokens[row, : state.computed[row]]
+        for index in range(len(request.path), pages):
+            key, page = self.cache.key(tokens, index), int(state.pages[row, index])
+            state.pages[row, index] = self.cache.publish(request.namespace, request.path, key, page)
+
+    def _grow(self) -> None:
+        state, rows = self.state, self.running
+        for row in rows[state.known[rows] > state.page_count[rows] * state.page_size].tolist():
+            while state.requests[row] and not self.cache.available_pages:
+                youngest = state.requests[self.running[-1]]
+                self.remove(youngest)
+                youngest.preemptions += 1
+                self.waiting.put_back(youngest)
+            if state.requests[row]:
+                state.add_pages(row, self.cache.allocate(1))
+
+    def _admit(self) -> None:
+        state, rows = self.state, self.running
+        self._pages_in_flight.clear()
+        for row in rows[state.known[rows] - state.computed[rows] > 1].tolist():
+            request = state.requests[row]
+            self._pages_in_flight.add(self._next_page(request, request.path))
+        self.waiting.admit(lambda request: len(self._match(request)), self._offer_seat)
+        self._may_admit = False
+
+    def _match(self, request: Request) -> list[Node]:
+        return self.cache.match(request.namespace, request.tokens[: request.logits_from])
+
+    def _next_page(self, request: Request, path: list[Node]) -> tuple[Hashable, Node | None, bytes]:
+        return request.namespace, path[-1] if path else None, self.cache.key(request.tokens, len(path))
+
+    def _offer_seat(self, request: Request) -> Admission:
+        if self.state.full:
+            return Admission.NO_ROOM
+        cache, page_size = self.cache, self.capacity.page_size
+        path = self._match(request)
+        next_page = self._next_page(request, path)
+        could_share = self.capacity.share_prefixes and request.logits_from >= (len(path) + 1) * page_size
+        if could_share and next_page in self._pages_in_flight:
+            return Admission.PREFIX_COMING
+        own_pages = self._pages_for(len(request.tokens)) - len(path)
+        # A spare page for each running request keeps an admission from causing a preemption at once.
+        if own_pages + sum(not node.holders for node in path) + len(self.running) > cache.available_pages:
+            return Admission.NO_ROOM
+
+        cache.hold(path)
+        source, copied = cache.match_tail(request.namespace, path, request.tokens[: request.logits_from])
+        pages = cache.allocate(own_pages)  # may evict the source, which is intact until the next step
+        if copied and source != pages[0]:
+            offsets = np.arange(copied, dtype=np.int32)
+            self._copy_kv(source * page_size + offsets, pages[0] * page_size + offsets)
+        computed = len(path) * page_size + copied
+        if not request.preemptions:
+            request.cached_tokens = computed
+        request.path = path
+        row = self.state.seat(request, [node.page for node in path] + pages, computed)
+        self.running = np.append(self.running, row)
+        self._pages_in_flight.add(next_page)
+        return Admission.SEATED
+
+    def _guess(self, drafter: Drafter, rows: Indices, counts: Ints) -> dict[int, Tree]:
+        """Trees for the spans that reach their last known token, in whatever room is left. Guesses preempt nobody."""
+        state, trees = self.state, {}
+        spare_tokens = self.capacity.step_tokens - int(counts.sum())
+        for span in np.flatnonzero(state.computed[rows] + counts == state.known[rows]).tolist():
+            row = rows[span]
+            known, held = int(state.known[row]), int(state.page_count[row])
+            end = min((held + self.cache.available_pages) * state.page_size, self.capacity.context_length)
+            tree = drafter(state.tokens[row, :known]).first(min(spare_tokens, end - known))
+            if tree.tokens:
+                state.add_pages(row, self.cache.allocate(self._pages_for(known + len(tree.tokens)) - held))
+                spare_tokens -= len(tree.tokens)
+                trees[span] = tree
+        return trees
+
+
+def share_budget(pending: Ints, budget: int) -> Ints:
+    """How many of its pending tokens each request computes now. Requests are in order of admission.
+
+    Decoding is never held back. Prefills go shortest first, so that a short prompt is answered at once beside a long
+    one, after the oldest has had a quarter of the budget, so that the long one ends too.
+    """
+    prefills = np.flatnonzero(pending > 1)
+    counts = np.where(pending > 1, 0, pending)
+    if len(prefills):
+        oldest = prefills[0]
+        counts[oldest] = min(pending[oldest], math.ceil(budget / 4))
+        order = prefills[np.argsort(pending[prefills], kind="stable")]
+        wanted = (pending - counts)[order]
+        counts[order] += np.clip(budget - counts[oldest] - (wanted.cumsum() - wanted), 0, wanted)
+    return counts

@@ -1,0 +1,98 @@
+"""What the engine and a back end say to each other. There is one kind of step, whatever the work."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+MAX_TREE_NODES = 64  # a token's ancestors are the bits of one word
+MAX_TOP_LOGPROBS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A flat batch of spans. A span is some tokens of one request: known ones, and then perhaps a tree of guesses.
+
+    A span's tokens take the KV entries that follow its cached ones. Entry i of a request is in slot
+    `page_table[span, i // page_size] * page_size + i % page_size`. A known token's position is its entry, and it sees
+    every entry up to its own. A tree's root is the span's last known token; a guess is placed by its depth below the
+    root, and of the tree it sees only the nodes named in its `ancestors`. Parents come before their children.
+    """
+
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    slots: Ints  # [tokens]
+    ancestors: NDArray[np.uint64]  # [tokens]; for a guess, bit j is node j (the root is 0), itself included
+    span_starts: Ints  # [spans + 1], into the tokens
+    span_cached: Ints  # [spans], entries computed before this step
+    span_guesses: Ints  # [spans], how many of the span's last tokens are guesses
+    page_table: Ints  # [spans, pages]; what lies past a span's last page means nothing
+    logit_rows: Ints  # the tokens whose logits are needed, ascending
+
+
+DRAW = np.dtype(
+    [
+        ("key", np.uint64),  # of the noise; see engine.sampling
+        ("temperature", np.float32),  # 0 is greedy
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),  # 0 keeps all
+        ("given", np.int32),  # the next token where it is known already, else -1
+        ("top_logprobs", np.int32),  # -1 if no logprobs are needed at all
+    ]
+)
+# A positive logit is divided by `repetition` and a negative one multiplied; then `shift` is added.
+EDIT = np.dtype([("token", np.int32), ("repetition", np.float32), ("shift", np.float32)])
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """How to choose a token from each of a step's logit rows."""
+
+    rows: NDArray[np.void]  # [rows] of DRAW
+    edit_starts: Ints  # [rows + 1]
+    edits: NDArray[np.void]  # of EDIT; a token appears once in a row at most
+    probe_starts: Ints  # [rows + 1]
+    probes: Ints  # further tokens whose logprobs are needed
+
+
+@dataclass(frozen=True, slots=True)
+class Samples:
+    """Logprobs are the model's own: before edits, temperature and filters."""
+
+    tokens: Ints  # [rows]; -1 where the logits were not numbers
+    logprobs: Floats  # [rows]
+    top_tokens: Ints  # [rows, the most that a row asked for], best first
+    top_logprobs: Floats
+    probe_logprobs: Floats  # beside Draws.probes
+
+    @classmethod
+    def empty(cls, draws: Draws) -> "Samples":
+        rows = len(draws.rows)
+        top = rows, int(draws.rows["top_logprobs"].max(initial=0))
+        return cls(
+            np.empty(rows, np.int32),
+            np.empty(rows, np.float32),
+            np.empty(top, np.int32),
+            np.empty(top, np.float32),
+            np.empty(len(draws.probes), np.float32),
+        )
+
+
+class Backend(Protocol):
+    """Holds the weights and the KV pool, and no request state."""
+
+    def forward(self, step: Step) -> None:
+        """Start the pass and return, so that the host can work beside it."""
+
+    def sample(self, draws: Draws) -> Samples:
+        """Finish the pass. Called once after each `forward`, even if no row needs logits."""
+
+    def copy_kv(self, sources: Ints, targets: Ints) -> None:
+        """Copy slots in every layer. A slot that is both is read before it is written, as the lists are ordered."""
+
+    def close(self) -> None: ...

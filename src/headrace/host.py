@@ -1,0 +1,57 @@
+"""What this process may use of the machine: affinity and cgroup limits count, not just what is installed."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("HEADRACE_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "headrace"
+
+
+def usable_cores() -> int:
+    """Physical ones: a second thread on a core adds no arithmetic units and no bandwidth."""
+    logical = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limits = [logical, psutil.cpu_count(logical=False) or logical]
+    for group in _cgroups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us") + _numbers(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            limits.append(math.floor(quota[0] / quota[1]))
+    return max(min(limits), 1)
+
+
+def available_memory_bytes() -> int:
+    limits = [psutil.virtual_memory().available]
+    for group in _cgroups("memory"):
+        for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
+            # Cached files count as used, but give way.
+            statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            limits.append(limit - int(statistics.get("anon") or statistics.get("total_rss") or 0))
+    return min(limits)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of those above it, in either version of cgroups."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / group for group in (own, *own.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """Those that are limits; "max" and -1 are not."""
+    with contextlib.suppress(OSError):
+        return [int(word) for word in file.read_text().split() if word.isdigit()]
+    return []

@@ -1,0 +1,82 @@
+"""What every model is: a config, a weight table, and a function over ops."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import msgspec
+
+from headrace.models.config import DecoderConfig
+from headrace.models.ops import KV, Attention, Loaded, Ops, StepInputs, Tensor
+from headrace.models.weights import Axis, Table, Weight, linear, scale
+
+Weights = dict[str, Loaded]
+
+
+class Model(ABC):
+    """An embedding, a stack of blocks, a norm and a head. A family supplies the block and its weights."""
+
+    config_type: ClassVar[type[DecoderConfig]] = DecoderConfig
+    norm_offset: ClassVar[float] = 0.0
+    embedding_scale = 1.0
+    logit_cap: float | None = None
+
+    def __init__(self, raw_config: dict[str, Any]) -> None:
+        self.config = config = msgspec.convert(raw_config, self.config_type)
+        self.hidden = Axis("hidden", config.hidden_size)
+        self.attentions = [
+            Attention(
+                config.num_attention_heads,
+                config.kv_heads,
+                config.head_size,
+                config.attention_scale,
+                config.rope(layer),
+                config.window(layer),
+                config.rms_norm_eps,
+            )
+            for layer in range(config.num_hidden_layers)
+        ]
+        self.activation = config.activation
+
+    @abstractmethod
+    def layer_weights(self, prefix: str) -> dict[str, Weight]: ...
+
+    @abstractmethod
+    def block(
+        self, ops: Ops, w: Weights, x: Tensor, kv: KV, step: StepInputs, spec: Attention
+    ) -> tuple[Tensor, KV]: ...
+
+    @property
+    def max_positions(self) -> int:
+        return max(self.config.max_position_embeddings, *(spec.rope.reach for spec in self.attentions))
+
+    @cached_property
+    def table(self) -> Table[Weight]:
+        vocab = Axis("vocab", self.config.vocab_size)
+        embedding = linear({"model.embed_tokens": vocab}, self.hidden)
+        outer = {
+            "embedding": embedding,
+            "norm": scale("model.norm", self.hidden, self.norm_offset),
+            "head": embedding if self.config.tie_word_embeddings else linear({"lm_head": vocab}, self.hidden),
+        }
+        return Table(outer, [self.layer_weights(f"model.layers.{i}") for i in range(len(self.attentions))])
+
+    def table_name(self, stored_name: str) -> str | None:
+        """The table's name for a checkpoint's tensor, or None for one that text generation has no use for."""
+        tied_head = stored_name == "lm_head.weight" and self.config.tie_word_embeddings
+        return None if tied_head or stored_name.endswith("rotary_emb.inv_freq") else stored_name
+
+    def forward(self, ops: Ops, weights: Table[Loaded], kv: Sequence[KV], step: StepInputs) -> tuple[Tensor, list[KV]]:
+        """The residual stream after the last block."""
+        x = ops.embed(step, weights.outer["embedding"], self.embedding_scale)
+        written = []
+        for layer_weights, layer_kv, spec in zip(weights.layers, kv, self.attentions, strict=True):
+            x, layer_kv = self.block(ops, layer_weights, x, layer_kv, step, spec)
+            written.append(layer_kv)
+        return x, written
+
+    def head(self, ops: Ops, weights: Table[Loaded], x: Tensor) -> Tensor:
+        """Logits of the rows that a back end picks from `forward`, in slices if they are many."""
+        h = ops.norm(x, weights.outer["norm"], self.config.rms_norm_eps)
+        return ops.logits(h, weights.outer["head"], self.logit_cap)

@@ -1,0 +1,63 @@
+"""The fused ops that models are written in, and that each back end supplies.
+
+Tensors, weights, KV and the step are opaque here: a model passes them on and never looks inside. Back ends trace a
+model's functions once, so those must not branch on values. Number formats and collectives belong to the ops.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from headrace.models.rope import Rope
+
+Tensor: TypeAlias = Any  # [tokens, width]
+Loaded: TypeAlias = Any  # a table entry as the back end holds it
+KV: TypeAlias = Any  # one layer's share of the page pool
+StepInputs: TypeAlias = Any  # the step as the back end holds it
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The constants of one layer's attention."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int | None  # a token sees this many positions, its own included
+    norm_eps: float  # for the query and key norms, where there are any
+
+
+class Ops(Protocol):
+    def embed(self, step: StepInputs, table: Loaded, scale: float = 1.0) -> Tensor:
+        """Start the residual stream from the step's tokens."""
+
+    def norm(self, x: Tensor, scale: Loaded, eps: float) -> Tensor:
+        """RMS-normalise the residual stream, ready for a product."""
+
+    def linear(self, h: Tensor, weight: Loaded) -> Tensor:
+        """h @ weight.T + bias."""
+
+    def gated_linear(self, h: Tensor, weight: Loaded, activation: Activation) -> Tensor:
+        """activation(gate(h)) * up(h), ready for a product."""
+
+    def add_linear(self, x: Tensor, h: Tensor, weight: Loaded) -> Tensor:
+        """x + linear(h). `x` is consumed."""
+
+    def add_normed_linear(self, x: Tensor, h: Tensor, weight: Loaded, scale: Loaded, eps: float) -> Tensor:
+        """x + norm(linear(h)). `x` is consumed."""
+
+    def attention(
+        self,
+        qkv: Tensor,
+        kv: KV,
+        step: StepInputs,
+        spec: Attention,
+        query_scale: Loaded | None = None,
+        key_scale: Loaded | None = None,
+    ) -> tuple[Tensor, KV]:
+        """Normalise each head of q and k if given scales, rotate them, store k and v, and attend. `kv` is consumed."""
+
+    def logits(self, h: Tensor, weight: Loaded, cap: float | None = None) -> Tensor:
+        """linear(h) in float32, squeezed into (-cap, cap) by tanh if there is a cap."""

@@ -1,0 +1,82 @@
+"""The weight table: every tensor of a model, described before any is read.
+
+It drives the loader, dummy weights and the memory plan, so the three cannot disagree.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+W = TypeVar("W")
+V = TypeVar("V")
+
+
+class Axis(NamedTuple):
+    """A dimension with a meaning. Ranks divide it by name, in whole units (a head is never cut)."""
+
+    name: Literal["hidden", "inner", "vocab", "query_heads", "kv_heads", "head_dim"]
+    units: int
+    unit_size: int = 1
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a checkpoint. Matrices are [outputs, inputs]."""
+
+    name: str
+    axes: tuple[Axis, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.units * axis.unit_size for axis in self.axes)
+
+
+class Role(enum.Enum):
+    MATRIX = enum.auto()  # parts stacked along the outputs
+    GATED = enum.auto()  # a gate and an up projection, which a back end may interleave
+    SCALE = enum.auto()  # a norm's vector, held in float32
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What one op reads: one or more stored tensors, fused. Equal weights are tied, and loaded once."""
+
+    role: Role
+    parts: tuple[Stored, ...]
+    biases: tuple[Stored, ...] = ()  # none, or one for each part; held in float32
+    offset: float = 0.0  # added to a scale as it is loaded
+
+    @property
+    def stored(self) -> tuple[Stored, ...]:
+        return self.parts + self.biases
+
+    def nbytes(self, matrix_itemsize: int) -> int:
+        return sum(math.prod(part.shape) * (matrix_itemsize if len(part.axes) > 1 else 4) for part in self.stored)
+
+
+def linear(modules: dict[str, Axis], inputs: Axis, bias: bool = False, role: Role = Role.MATRIX) -> Weight:
+    """Fuse the linear modules that read one input, given as {module name: its outputs}."""
+    parts = tuple(Stored(f"{name}.weight", (outputs, inputs)) for name, outputs in modules.items())
+    biases = tuple(Stored(f"{name}.bias", (outputs,)) for name, outputs in modules.items() if bias)
+    return Weight(role, parts, biases)
+
+
+def scale(module: str, axis: Axis, offset: float = 0.0) -> Weight:
+    return Weight(Role.SCALE, (Stored(f"{module}.weight", (axis,)),), offset=offset)
+
+
+@dataclass(frozen=True)
+class Table(Generic[W]):
+    """A model's weights by the names that its functions use: descriptions at first, a back end's arrays after `map`."""
+
+    outer: dict[str, W]
+    layers: list[dict[str, W]]
+
+    def distinct(self) -> Iterator[W]:
+        return iter(dict.fromkeys(weight for group in (self.outer, *self.layers) for weight in group.values()))
+
+    def map(self, convert: Callable[[W], V]) -> "Table[V]":
+        outer, *layers = ({name: convert(w) for name, w in group.items()} for group in (self.outer, *self.layers))
+        return Table(outer, layers)
