@@ -31,14 +31,20 @@ def usable_cores() -> int:
     return max(min(limits), 1)
 
 
+def total_memory_bytes() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
 def available_memory_bytes() -> int:
-    limits = [psutil.virtual_memory().available]
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())])
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit that applies, and what is used of it. Cached files are left out, since they give way."""
     for group in _cgroups("memory"):
         for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
-            # Cached files count as used, but give way.
             statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            limits.append(limit - int(statistics.get("anon") or statistics.get("total_rss") or 0))
-    return min(limits)
+            yield limit, int(statistics.get("anon") or statistics.get("total_rss") or 0)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""Sources of weights. Both give any block of a tensor without making the whole, so loading needs little spare memory."""
+"""Sources of weights. Both give any block of a tensor without making the whole, to spare memory."""
 
 import logging
 import zlib
@@ -19,6 +19,13 @@ log = logging.getLogger(__name__)
 
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 _STORED_TYPES = {"BF16": BFLOAT16, "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+
+
+def dtype_named(name: object) -> np.dtype[Any]:
+    aliases = {"bfloat16": "BF16", "float16": "F16", "half": "F16", "float32": "F32", "float": "F32"}
+    if not isinstance(name, str) or name not in aliases:
+        raise InputError(f"The dtype {name!r} is not supported. Use bfloat16, float16 or float32.")
+    return _STORED_TYPES[aliases[name]]
 
 
 class TensorSource(Protocol):
@@ -73,7 +80,7 @@ def _open(file: Path) -> Any:
 
 
 class DummyTensors:
-    """Random weights. A value depends on the tensor's name and its place alone, never on the block that is asked for."""
+    """Random weights. A value depends on the tensor's name and its place alone, not on the block asked for."""
 
     _POOL_SIZE = 1 << 20
 

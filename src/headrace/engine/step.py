@@ -95,4 +95,5 @@ class Backend(Protocol):
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
         """Copy slots in every layer. A slot that is both is read before it is written, as the lists are ordered."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of threads and memory, even between a `forward` and its `sample`."""

@@ -4,30 +4,41 @@ from typing import Any
 
 import numpy as np
 
+from headrace import host
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.inputs import SLICE_ROWS, StepInputs
-from headrace.backends.cpu.ops import CpuOps, LayerKV
+from headrace.backends.cpu.ops import GROUP_ROWS, CpuOps, LayerKV
 from headrace.backends.cpu.program import Argument, Call, Team, counter
 from headrace.backends.cpu.weights import load_weights
 from headrace.checkpoint.tensors import TensorSource
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import DRAW, EDIT, Draws, Ints, Samples, Step
 from headrace.models.base import Model
+from headrace.plan.memory import Footprint
 
+_INTERPRETER_BYTES = 300 << 20  # the libraries and the tokenizer, which load beside the weights
 _NO_INTS = np.empty(0, np.int32)
 
 
-def page_bytes(model: Model, dtype: np.dtype[Any]) -> int:
-    return layout.page_elements(len(model.attentions), model.config.kv_heads, model.config.head_size) * dtype.itemsize
-
-
-def workspace_bytes(model: Model, step_tokens: int) -> int:
-    """A bound on everything but weights and KV: two float32 buffers of each width, logits, and attention's partials."""
+def footprint(model: Model, dtype: np.dtype[Any]) -> Footprint:
     config = model.config
     heads = (config.num_attention_heads + config.kv_heads) * layout.padded(config.head_size)
-    partials = config.kv_heads * layout.PARTIAL_ROWS * (config.head_size + 2 * layout.PANEL)
-    activations = step_tokens * (2 * config.hidden_size + 2 * heads + config.intermediate_size)
-    return 4 * (2 * activations + SLICE_ROWS * config.vocab_size + 2 * partials)
+    partials = config.kv_heads * layout.PARTIAL_ROWS * (layout.padded(config.head_size) + layout.PARTIAL_STATS)
+    return Footprint(
+        total_bytes=host.total_memory_bytes(),
+        free_bytes=host.available_memory_bytes(),
+        kv_share=0.7,
+        weights_bytes=sum(weight.nbytes(dtype.itemsize) for weight in model.table.distinct()),
+        fixed_bytes=_INTERPRETER_BYTES + 4 * (SLICE_ROWS * config.vocab_size + len(set(model.attentions)) * partials),
+        step_token_bytes=4 * (4 * config.hidden_size + 4 * heads + 2 * config.intermediate_size),
+        page_bytes=_page_elements(model) * dtype.itemsize,
+        page_size=layout.PAGE_SIZE,
+        prefill_tokens=GROUP_ROWS,
+    )
+
+
+def _page_elements(model: Model) -> int:
+    return layout.page_elements(len(model.attentions), model.config.kv_heads, model.config.head_size)
 
 
 class CpuBackend:
@@ -37,7 +48,7 @@ class CpuBackend:
         assert capacity.page_size == layout.PAGE_SIZE
         config, layers = model.config, len(model.attentions)
         weights = load_weights(model.table, source, dtype, threads)
-        page_stride = page_bytes(model, dtype) // dtype.itemsize
+        page_stride = _page_elements(model)
         pool = layout.zeros(capacity.pages * page_stride, dtype)
         layer_stride = config.kv_heads * layout.head_elements(config.head_size)
         kv = [LayerKV(pool[layer * layer_stride :], page_stride) for layer in range(layers)]
@@ -63,7 +74,7 @@ class CpuBackend:
         self._copier = Call(
             "cache.copy_slots",
             *(counter(1), 1, layers * config.kv_heads),
-            count=0,
+            slots=0,
             sources=_NO_INTS,
             targets=_NO_INTS,
             pool=pool,
@@ -93,7 +104,7 @@ class CpuBackend:
         return samples
 
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
-        self._copier.rebind(count=len(sources), sources=sources.astype(np.int32), targets=targets.astype(np.int32))
+        self._copier.rebind(slots=len(sources), sources=sources.astype(np.int32), targets=targets.astype(np.int32))
         self._team.run(self._copy)
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import types
+from numba.core.types.containers import NamedTuple as NamedTupleType
 from numba.extending import intrinsic
 
 from headrace.backends.cpu.isa import target_machine
@@ -54,7 +55,7 @@ def _unpacker(arguments_class: Any, signature: Signature) -> Any:
     field_types = [
         scalars.get(kinds[name]) or PointerType(np.dtype(ELEMENTS[kinds[name]])) for name in arguments_class._fields
     ]
-    tuple_type = types.NamedTuple(field_types, arguments_class)
+    tuple_type = NamedTupleType(field_types, arguments_class)
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
         fields = []

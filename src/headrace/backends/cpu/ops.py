@@ -20,7 +20,7 @@ from headrace.models.rope import Rope
 
 Floats = NDArray[np.float32]
 
-_GROUP_ROWS = 192  # of a product's item: enough to hide the fetching of a panel, few enough to stay in the cache
+GROUP_ROWS = 192  # of a product's item: enough to hide the fetching of a panel, few enough to stay in the cache
 _ROW_GRAIN = 12
 _NO_WINDOW = 1 << 30
 _UNUSED = np.zeros(1, np.float32)
@@ -120,7 +120,7 @@ class CpuOps:
             **pool,
         )
         out = self._like(qkv, spec.query_heads * spec.head_dim, operand=True)
-        own = pool | {"qkv": qkv.data, "qkv_width": padded(qkv.width), "out": out.data, "out_width": padded(out.width)}
+        own: dict[str, Argument] = pool | {"qkv": qkv.data, "qkv_width": padded(qkv.width), "out": out.data, "out_width": padded(out.width)}
         for kernel, shared in zip(("attention.attend", "attention.merge"), self._plan(spec, step), strict=True):
             count = shared["piece_count"]
             assert isinstance(count, np.ndarray)
@@ -128,7 +128,7 @@ class CpuOps:
         return out, kv
 
     def _plan(self, spec: Attention, step: StepInputs) -> tuple[dict[str, Argument], dict[str, Argument]]:
-        """Cut the step into pieces, once for all the layers alike. Returns what `attend` and `merge` share with them."""
+        """Cut the step into pieces, once for all layers that are alike. Returns arguments for `attend` and `merge`."""
         if spec in self._attention_work:
             return self._attention_work[spec]
         threads, tile_rows = self._threads, active_isa().tile_rows
@@ -216,9 +216,9 @@ class CpuOps:
     ) -> Tensor:
         call = Call(
             "linear.linear",
-            *(h.rows, _GROUP_ROWS, len(weight.panels)),
+            *(h.rows, GROUP_ROWS, len(weight.panels)),
             rows=h.rows,
-            group_rows=_GROUP_ROWS,
+            group_rows=GROUP_ROWS,
             x=h.data,
             inputs=weight.inputs,
             weight=weight.panels,

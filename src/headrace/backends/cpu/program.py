@@ -96,11 +96,14 @@ class Team:
 
     def close(self) -> None:
         self._closed = True
+        if self._words[layout.OPEN_JOB]:  # helpers may still be using the program's memory
+            self.finish()
         for alarm in self._alarms:
             alarm.set()
 
     def _help(self, thread: int, alarm: threading.Event) -> None:
-        while not self._closed:
-            alarm.wait()
+        while alarm.wait():
             alarm.clear()
+            if self._closed:
+                return
             self._take_part(0, thread, self._arguments)

@@ -83,7 +83,7 @@ def _rotate(x: Pointer, angles: Pointer, scale: Pointer, a: Store) -> None:
 
 
 class Copy(NamedTuple):
-    count: int
+    slots: int
     sources: Pointer
     targets: Pointer
     pool: Pointer
@@ -95,7 +95,7 @@ class Copy(NamedTuple):
 def copy_slots(item: int, thread: int, a: Copy) -> None:
     """An item is one head of one layer."""
     head = a.pool + item * 2 * PAGE_SIZE * a.channels
-    for i in range(a.count):
+    for i in range(a.slots):
         source, source_token = divmod(a.sources[i], PAGE_SIZE)
         target, target_token = divmod(a.targets[i], PAGE_SIZE)
         copy_token(head + source * a.page_stride, source_token, head + target * a.page_stride, target_token, a.channels)

@@ -116,7 +116,7 @@ def _exponentiate(logits: Pointer, weights: Pointer, width: int, best: float, te
 
 
 @kernel
-def _threshold(weights: Pointer, width: int, draw: Any) -> float:
+def _threshold(weights: Pointer, width: int, draw: Any) -> np.float32:
     """The least weight that passes top-k, then top-p of what is left, then min-p. Ties are all kept."""
     least = np.float32(0)
     if draw.top_k > 0:
@@ -127,7 +127,7 @@ def _threshold(weights: Pointer, width: int, draw: Any) -> float:
 
 
 @kernel
-def _bisect(weights: Pointer, width: int, by_weight: float, wanted: float) -> float:
+def _bisect(weights: Pointer, width: int, by_weight: float, wanted: float) -> np.float32:
     """The highest bound that still keeps the wanted amount. Positive floats are ordered as their bits are."""
     low, high = 0, _ONE_BITS
     while low < high:

@@ -1,0 +1,133 @@
+"""`headrace.Engine`: a model inside a Python program."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Coroutine, Iterator
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from headrace.errors import EngineError, InputError
+from headrace.frontend.chat import Chat, chat_prompt
+from headrace.frontend.job import Json
+from headrace.frontend.native import GenerateJob
+from headrace.frontend.params import parse
+from headrace.frontend.service import Service
+from headrace.options import Options, checked
+from headrace.terminal import progress_bar
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Takes the server's flags in snake_case. Runs in threads, so scripts need no main guard. Thread-safe."""
+
+    def __init__(self, model_path: str | os.PathLike[str] = Options.model_path, **flags: Any) -> None:
+        flags = {"log_level": "warning", "model_path": model_path} | flags
+        options = checked(Options, {name: _plain(value) for name, value in flags.items()})
+        self._loop = loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=_run_and_close, args=(loop,), name="headrace-front", daemon=True)
+        thread.start()
+        services: list[Service] = []
+        self._finalizer = weakref.finalize(self, _stop, loop, thread, services)
+        try:
+            self._service = self._call(Service.start(options, own_process=False))
+        except BaseException:
+            self.shutdown()
+            raise
+        services.append(self._service)
+
+    def generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: Json | list[Json] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """The reply of `/generate`, whose other fields are keywords here. With `stream=True`, an iterator of frames."""
+        body = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | fields
+        return self._answer(GenerateJob(self._service, _body(body), limit=None))
+
+    def chat(self, messages: list[Json], sampling_params: Json | None = None, **fields: Any) -> Any:
+        """`generate`, on what the chat template makes of `messages`. Also takes the template's fields, as HTTP does."""
+        template_fields = {name: fields.pop(name) for name in fields.keys() & set(Chat.__struct_fields__)}
+        prompt = chat_prompt(self._service.intake, parse({"messages": messages} | template_fields, Chat))
+        body = {"sampling_params": {"max_new_tokens": None} | (sampling_params or {})} | fields
+        return self._answer(GenerateJob(self._service, _body(body), prompt))
+
+    def flush_cache(self) -> None:
+        self._call(self._service.flush_cache())
+
+    def get_server_info(self) -> Json:
+        return self._call(self._service.server_info())
+
+    def shutdown(self) -> None:
+        """Stop the threads and free the model. Open calls raise `EngineError`."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _answer(self, job: GenerateJob) -> Any:
+        if job.stream:
+            return self._iterate(job.frames())
+        with progress_bar("Generating", len(job.generations)) as advance:
+            self._call(job.wait(advance))
+        return job.reply()
+
+    def _iterate(self, frames: AsyncGenerator[list[Json]]) -> Iterator[Json]:
+        async def next_frames() -> list[Json] | None:
+            return await anext(frames, None)
+
+        # If the caller stops early, the loop closes `frames` as it is dropped, which aborts the request.
+        while batch := self._call(next_frames()):
+            yield from batch
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._finalizer.alive:
+            work.close()
+            raise EngineError("The engine has been shut down.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, so that the work stops too
+
+
+def _body(fields: Json) -> Json:
+    if unknown := fields.keys() - GenerateJob.FIELDS:
+        raise InputError(f"There is no argument {min(unknown)}. Sampling settings go in sampling_params.")
+    return {name: _plain(value) for name, value in fields.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Paths, tuples and NumPy values, as JSON would carry them."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else _plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
+
+
+def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread, services: list[Service]) -> None:
+    async def close() -> None:
+        for service in services:
+            await service.aclose()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        loop.call_soon(loop.stop)
+
+    asyncio.run_coroutine_threadsafe(close(), loop)
+    if threading.current_thread() is not thread:  # the collector may run on any thread
+        thread.join(5)

@@ -1,0 +1,116 @@
+"""The `headrace` command. Each command imports what it needs when it runs, so that help and errors are instant."""
+
+import dataclasses
+import signal
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import App, CycloptsError, Parameter
+
+import headrace
+from headrace.errors import EngineError, InputError
+from headrace.options import Address, Options, checked
+from headrace.workshop.bench_options import Workload
+
+T = TypeVar("T")
+Flat = Annotated[T, Parameter(name="*")]
+
+app = App(
+    name="headrace",
+    help="Serve and run large language models.",
+    version=headrace.__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """How replies are sampled. What is left out comes from the checkpoint."""
+
+    system: str | None = None
+    """A system message."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_p: float | None = None
+    """Keep the likeliest tokens that make up this share of the probability."""
+    top_k: int | None = None
+    """Keep so many of the likeliest tokens."""
+    min_p: float | None = None
+    """Keep the tokens at least this likely, relative to the likeliest."""
+    repetition_penalty: float | None = None
+    """Above 1, tokens that have appeared become less likely."""
+    seed: int | None = None
+    """The same seed gives the same reply."""
+    max_tokens: Annotated[int | None, Parameter(alias="--max-new-tokens")] = None
+    """The longest reply. By default, whatever the context has room for."""
+
+    def sampling_params(self) -> dict[str, Any]:
+        from headrace.frontend.native import SamplingParams
+        from headrace.frontend.params import parse
+
+        params = dataclasses.asdict(self) | {"max_new_tokens": self.max_tokens}
+        del params["system"], params["max_tokens"]
+        parse(params, SamplingParams)  # before a model is loaded for nothing
+        return params
+
+
+_SERVER, _QUIET = Options(), Options(log_level="warning")
+_ADDRESS, _REPLY, _WORKLOAD = Address(), Reply(), Workload()
+
+
+@app.command
+def serve(options: Flat[Options] = _SERVER, *, address: Flat[Address] = _ADDRESS) -> None:
+    """Serve a model over HTTP, with OpenAI's and SGLang's routes."""
+    import uvloop
+
+    from headrace.server import run
+
+    uvloop.run(run.serve(_checked(options), _checked(address)))
+
+
+@app.command
+def generate(prompt: str, /, *, reply: Flat[Reply] = _REPLY, options: Flat[Options] = _QUIET) -> None:
+    """Answer one prompt, through the model's chat template.
+
+    Parameters
+    ----------
+    prompt
+        The user's message, or - to read it from standard input.
+    """
+    from headrace.conversation import answer_once
+
+    answer_once(_checked(options), reply.sampling_params(), reply.system, sys.stdin.read() if prompt == "-" else prompt)
+
+
+@app.command
+def chat(options: Flat[Options] = _QUIET, *, reply: Flat[Reply] = _REPLY) -> None:
+    """Chat with a model in the terminal."""
+    from headrace.conversation import converse
+
+    converse(_checked(options), reply.sampling_params(), reply.system)
+
+
+@app.command
+def bench(workload: Flat[Workload] = _WORKLOAD) -> None:
+    """Measure any OpenAI-compatible server: throughput, and first-token and per-token times."""
+    from headrace.workshop.bench import run
+
+    run(_checked(workload))
+
+
+def _checked(options: T) -> T:
+    return checked(type(options), vars(options))
+
+
+def main() -> None:
+    # This process only handles text. If transformers finds torch, it spends a second and 230 MB importing it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        app(print_error=False, exit_on_error=False)
+    except (CycloptsError, InputError, EngineError) as error:
+        print("headrace:", " ".join(str(error).split()), file=sys.stderr)
+        sys.exit(1 if isinstance(error, EngineError) else 2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

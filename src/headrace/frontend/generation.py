@@ -1,0 +1,59 @@
+"""One sequence being generated: the engine's outputs, turned into text and cut at the first stop."""
+
+import time
+import uuid
+from dataclasses import dataclass
+
+from headrace.engine.messages import FinishReason, Output, Score, Submit
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.stops import StopScanner
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    text: str | None = None  # as the caller gave it
+    starts_reply: bool = False  # whether what follows is a text of its own, as a chat reply is
+
+
+class Generation:
+    """Everything here only ever grows, so a stream can send what is new and agree with the whole reply."""
+
+    def __init__(
+        self, spec: Submit, prompt: Prompt, name: str | None, detokenizer: Detokenizer | None, stops: StopScanner
+    ) -> None:
+        self.spec, self.prompt = spec, prompt
+        self.name = name or uuid.uuid4().hex
+        self.text = ""
+        self.tokens: list[int] = []
+        self.offsets: list[int] = []  # where each token's text begins; past the end for those that a stop cut off
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens = self.preemptions = 0
+        self.finish: FinishReason | None = None
+        self.matched: int | str | None = None
+        self.seconds = 0.0
+        self._started = time.monotonic()
+        self._detokenizer, self._stops = detokenizer, stops
+
+    def feed(self, output: Output) -> None:
+        self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
+        self.prompt_scores += output.prompt_scores
+        finish = output.finish
+        for index, token in enumerate(output.tokens):
+            self.tokens.append(token)
+            self.scores += output.scores[index : index + 1]
+            self.offsets.append(len(self.text) + len(self._stops.held))
+            if finish == "stop" and index == len(output.tokens) - 1:
+                self.matched = token
+                if not self._stops.keep_match:
+                    break
+            if self._detokenizer:
+                self.text += self._stops.feed(self._detokenizer.feed(token), len(self.tokens) >= self.spec.min_tokens)
+            if self._stops.matched:
+                self.matched, finish = self._stops.matched, "stop"
+                break
+        if finish:
+            if self._detokenizer and not self._stops.matched:
+                self.text += self._stops.held + self._detokenizer.flush()
+            self.finish, self.seconds = finish, time.monotonic() - self._started

@@ -1,0 +1,178 @@
+"""Checking requests against the model and filling in their defaults. Nothing unchecked reaches the engine."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.checkpoint.folder import GenerationConfig
+from headrace.engine.messages import LogprobRequest, Sampling, Submit
+from headrace.errors import InputError
+from headrace.frontend.generation import Generation, Prompt
+from headrace.frontend.params import SharedSampling
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.stops import StopScanner
+from headrace.text.tokenizer import Tokenizer
+
+_GREEDY_BELOW = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What a caller wants from one prompt, in any route's words."""
+
+    prompt: Prompt
+    sampling: SharedSampling
+    samples: int
+    max_tokens: int | None  # None for all that the context has room for
+    min_tokens: int
+    logprobs: LogprobRequest | None
+    stream: bool
+    name: str | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+
+
+class Intake:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        context_length: int,
+        eos_ids: set[int],
+        defaults: GenerationConfig,
+        random_seed: int | None,
+    ) -> None:
+        self.optional_tokenizer = tokenizer
+        self.vocab_size, self.context_length = vocab_size, context_length
+        self._eos_ids = {token for token in eos_ids if 0 <= token < vocab_size}
+        self._defaults = defaults
+        self._seeds = random.Random(random_seed)
+        self._ids = itertools.count()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if not self.optional_tokenizer:
+            raise InputError(
+                "This needs a tokenizer, which --skip-tokenizer-init left out. Use token ids instead of text."
+            )
+        return self.optional_tokenizer
+
+    def prompt(self, given: str | list[int], add_special_tokens: bool = True, starts_reply: bool = False) -> Prompt:
+        if isinstance(given, str):
+            # Tokenising is slow enough to matter when a text could never fit anyway.
+            limit = self.context_length
+            if len(given) > 8 * limit and len(given) > limit * self.tokenizer.longest_token:
+                raise InputError(
+                    f"A prompt of {len(given)} characters cannot fit the context length of {limit} tokens."
+                )
+            prompt = Prompt(self.tokenizer.encode(given, add_special_tokens), given, starts_reply)
+        else:
+            prompt = Prompt(given)
+        if not prompt.ids:
+            raise InputError("The prompt is empty. Give at least one token.", "prompt")
+        self._check_ids(prompt.ids, "prompt")
+        return prompt
+
+    def default_max_tokens(self, prompt: Prompt, usual: int, min_tokens: int | None) -> int:
+        """A route's default, moved as far as it must be: a default is never the reason for a refusal."""
+        return max(min(usual, self.context_length - len(prompt.ids)), min_tokens or 1)
+
+    def generations(self, order: Order) -> list[Generation]:
+        fields, prompt, tokenizer = order.sampling, order.prompt, self.optional_tokenizer
+        max_tokens = self._max_tokens(order)
+        stops = [stop for stop in ([fields.stop] if isinstance(fields.stop, str) else fields.stop or []) if stop]
+        if stops and not tokenizer:
+            raise InputError(
+                "Stop strings need a tokenizer, which --skip-tokenizer-init left out. Use stop_token_ids.", "stop"
+            )
+        self._check_ids(fields.stop_token_ids or [], "stop_token_ids")
+        stop_ids = sorted({*(fields.stop_token_ids or []), *(() if fields.ignore_eos else self._eos_ids)})
+        if order.logprobs:
+            self._check_ids(order.logprobs.probes, "token_ids_logprob")
+            if order.logprobs.top > self.vocab_size:
+                raise InputError(f"The model has only {self.vocab_size} tokens to give top logprobs for.")
+        _check_unicode(order.cache_salt or "", "cache_salt")
+
+        settings, generations = self._sampling(fields), []
+        seed = self._seeds.getrandbits(64) if fields.seed is None else fields.seed
+        for index in range(order.samples):
+            spec = Submit(
+                id=next(self._ids),
+                prompt=prompt.ids,
+                max_tokens=max_tokens,
+                min_tokens=order.min_tokens,
+                stop_ids=stop_ids,
+                # A large step, so that the samples of neighbouring seeds do not repeat each other.
+                sampling=Sampling(seed=(seed + index * 0xD1342543DE82EF95) % 2**64, **settings),
+                logprobs=order.logprobs,
+                cache_salt=order.cache_salt or "",
+                priority=order.priority or 0,
+                incremental=order.stream or bool(stops),
+            )
+            context = [] if prompt.starts_reply else prompt.ids
+            detokenizer = (
+                Detokenizer(tokenizer, context, fields.skip_special_tokens is not False) if tokenizer else None
+            )
+            generations.append(
+                Generation(spec, prompt, order.name, detokenizer, StopScanner(stops, bool(fields.no_stop_trim)))
+            )
+        return generations
+
+    def _max_tokens(self, order: Order) -> int:
+        length, limit = len(order.prompt.ids), self.context_length
+        if length >= limit + (order.max_tokens == 0):
+            raise InputError(
+                f"The prompt has {length} tokens, too many for the context length of {limit}. Shorten it.", "prompt"
+            )
+        max_tokens = limit - length if order.max_tokens is None else order.max_tokens
+        if length + max_tokens > limit:
+            raise InputError(
+                f"A prompt of {length} tokens and {max_tokens} new ones exceed the context length of {limit}. "
+                f"Ask for at most {limit - length}, or shorten the prompt.",
+                "max_tokens",
+            )
+        if order.min_tokens > max_tokens:
+            raise InputError(
+                f"The minimum of {order.min_tokens} new tokens is above the maximum of {max_tokens}.", "min_tokens"
+            )
+        return max_tokens
+
+    def _sampling(self, fields: SharedSampling) -> dict[str, Any]:
+        def setting(name: str, neutral: float) -> Any:
+            choices = getattr(fields, name), getattr(self._defaults, name, None), neutral
+            return next(choice for choice in choices if choice is not None)
+
+        temperature, top_k, top_p = setting("temperature", 1.0), setting("top_k", -1), setting("top_p", 1.0)
+        try:
+            bias = {int(token): value for token, value in (fields.logit_bias or {}).items()}
+        except (TypeError, ValueError):
+            raise InputError("The keys of logit_bias must be token ids.", "logit_bias") from None
+        self._check_ids(list(bias), "logit_bias")
+        return {
+            "temperature": 0.0 if temperature < _GREEDY_BELOW or top_k == 1 or top_p == 0 else temperature,
+            "top_k": top_k if 0 < top_k < self.vocab_size else 0,
+            "top_p": top_p,
+            "min_p": setting("min_p", 0.0),
+            "frequency_penalty": setting("frequency_penalty", 0.0),
+            "presence_penalty": setting("presence_penalty", 0.0),
+            "repetition_penalty": setting("repetition_penalty", 1.0),
+            "logit_bias": bias,
+        }
+
+    def _check_ids(self, ids: Sequence[int], param: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab_size:
+                raise InputError(
+                    f"{param} has the token id {token}. This model's run from 0 to {self.vocab_size - 1}.", param
+                )
+
+
+def _check_unicode(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{param} is not valid Unicode.", param) from None

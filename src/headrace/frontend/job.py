@@ -1,0 +1,43 @@
+"""A checked request in some API's shape, ready to run whole or as a stream."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any
+
+from headrace.frontend.generation import Generation
+from headrace.frontend.service import Service
+
+Json = dict[str, Any]
+
+
+class Job(ABC):
+    """Building one does all the checking and tokenising, and touches nothing shared."""
+
+    def __init__(self, service: Service, generations: list[Generation], stream: bool) -> None:
+        self.service, self.generations, self.stream = service, generations, stream
+
+    @abstractmethod
+    def reply(self) -> Any:
+        """The whole answer, once every generation is finished."""
+
+    @abstractmethod
+    def news(self, index: int) -> Iterator[Json]:
+        """The frames for what a generation has gained since the last call."""
+
+    def closing(self) -> Iterator[Json]:
+        return iter(())
+
+    async def wait(self, on_finished: Callable[[int], None] = lambda count: None) -> None:
+        async with contextlib.aclosing(self.service.run(self.generations)) as updates:
+            async for index in updates:
+                on_finished(int(bool(self.generations[index].finish)))
+
+    async def frames(self) -> AsyncGenerator[list[Json]]:
+        async with contextlib.aclosing(self.service.run(self.generations)) as updates:
+            async for index in updates:
+                # Built before anything is awaited, so that they describe one moment.
+                if frames := list(self.news(index)):
+                    yield frames
+        if frames := list(self.closing()):
+            yield frames

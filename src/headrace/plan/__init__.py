@@ -1,0 +1,1 @@
+"""Sizes that follow from the model and the hardware, so that no flag is needed."""

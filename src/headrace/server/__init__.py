@@ -1,0 +1,1 @@
+"""The HTTP server: SGLang's native routes and OpenAI's."""

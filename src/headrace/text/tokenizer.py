@@ -1,0 +1,142 @@
+"""A checkpoint's tokenizer and chat template, through transformers. Safe to use from several threads."""
+
+import inspect
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import InputError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_INFILL_MARKERS = ("<|fim_{}|>", "<fim_{}>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it complains that torch is absent
+        from transformers import AutoTokenizer
+
+        remedy = "Name one with --tokenizer-path, or send token ids with --skip-tokenizer-init."
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise InputError(f"{folder} has no tokenizer. {remedy}")
+        try:
+            self._reference = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            self._backend = self._reference.backend_tokenizer
+        except Exception as error:  # the libraries raise every kind, down to Exception itself
+            reason = " ".join(str(error).split())[:200]
+            raise InputError(f"The tokenizer in {folder} cannot be loaded ({reason}). {remedy}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in self._added.items() if entry.special)
+        self.bos_id: int | None = self._reference.bos_token_id
+        self.eos_id: int | None = self._reference.eos_token_id
+
+        decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {}
+        self._decoders = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
+        self._anchor = self.encode("a", add_special_tokens=False)[-1:]
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            # The batch call is the one that lets other threads run.
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        except TypeError:
+            raise InputError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
+        # Text that has been through a chat template brings its own BOS.
+        return ids[1:] if add_special_tokens and ids[:2] == [self.bos_id] * 2 else ids
+
+    def offsets(self, text: str, count: int) -> list[int]:
+        """Where in `text` each of the `count` tokens that `encode` made of it begins."""
+        spans = self._backend.encode_batch([text])[0].offsets[-count:]
+        starts, reached = [], 0
+        for start, end in spans:
+            # A token's own span may leave out its leading space, and one that the tokenizer added has none.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, at most."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. Ids that only pad the model's vocabulary add nothing."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._find_bytes(token)
+        return known
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            is_raw = token in self._added or not set(piece) <= _BYTE_OF_CHARACTER.keys()
+            return piece.encode() if is_raw else bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return self._decode([*self._anchor, token]).removeprefix(self._decode(self._anchor)).encode()
+
+    def opening_bytes(self, token: int) -> bytes:
+        """What a token adds at the start of a text, where SentencePiece drops the space that it put there."""
+        inner = self.token_bytes(token)
+        return inner[1:] if inner.startswith(b" ") and not self._decode([token]).startswith(" ") else inner
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def infill_prompt(self, prefix: str, suffix: str) -> str:
+        for marker in _INFILL_MARKERS:
+            before, after, middle = (marker.format(part) for part in ("prefix", "suffix", "middle"))
+            if self._backend.token_to_id(middle) is not None:
+                return f"{before}{prefix}{after}{suffix}{middle}"
+        raise InputError("suffix needs a model with fill-in-the-middle tokens, and this one has none.", "suffix")
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        tools: list[dict[str, Any]] | None,
+        variables: dict[str, Any],
+    ) -> str:
+        apply, template = self._reference.apply_chat_template, self._reference.chat_template
+        if not template:
+            raise InputError(
+                "This model has no chat template. Use an instruct model, or send a plain prompt.", "messages"
+            )
+        # These would replace the template, or change what the call returns.
+        if reserved := sorted(variables.keys() & inspect.signature(apply).parameters.keys() - {"documents"}):
+            raise InputError(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
+        if "developer" not in str(template):
+            messages = [
+                message | {"role": "system"} if message["role"] == "developer" else message for message in messages
+            ]
+        try:
+            return str(
+                apply(
+                    messages,
+                    tools=tools,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    **variables,
+                )
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(f"The model's chat template refused these messages: {reason}", "messages") from None
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable Latin-1 byte as itself, and the others as the code points from 256 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()

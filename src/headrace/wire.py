@@ -1,0 +1,51 @@
+"""The socket between a front end and its engine: frames of MessagePack, each a list of messages."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from headrace.engine.messages import Abort, Inspect, Outputs, State, Submit
+from headrace.engine.scheduler import Capacity
+from headrace.options import Options
+
+M = TypeVar("M")
+
+
+class Start(msgspec.Struct, tag=True):
+    options: Options
+    folder: str
+
+
+class Ready(msgspec.Struct, tag=True):
+    capacity: Capacity
+    facts: dict[str, Any]  # what the back end chose, for /server_info
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+    is_input_error: bool
+
+
+ToEngine = Start | Submit | Abort | Inspect
+FromEngine = Ready | Failed | Outputs | State
+
+
+def frame(messages: Sequence[msgspec.Struct]) -> bytes:
+    payload = msgspec.msgpack.encode(messages)
+    return len(payload).to_bytes(8) + payload
+
+
+class Reader(Generic[M]):
+    def __init__(self, decoder: msgspec.msgpack.Decoder[list[M]]) -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[M]:
+        """The messages that these bytes complete."""
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= 8 and len(buffer) >= (end := 8 + int.from_bytes(buffer[:8])):
+            messages += self._decoder.decode(buffer[8:end])
+            del buffer[:end]
+        return messages

@@ -1,0 +1,43 @@
+"""The options of `headrace bench`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+from cyclopts import Parameter
+
+from headrace.options import Positive
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What to send, and where. A key is read from OPENAI_API_KEY."""
+
+    url: Annotated[str, Parameter(alias="--base-url")] = "http://127.0.0.1:30000"
+    """The server, with or without /v1."""
+    _: dataclasses.KW_ONLY
+    model: str | None = None
+    """By default the first that the server lists."""
+    route: Literal["chat", "completions"] = "chat"
+    """Which of OpenAI's routes to call."""
+    requests: Annotated[Positive, Parameter(alias="--num-prompts")] = 32
+    """How many to send."""
+    concurrency: Annotated[Positive, Parameter(alias="--max-concurrency")] = 8
+    """The most that are open at once."""
+    request_rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    """Mean arrivals a second, at random times. By default each is sent as soon as there is room."""
+    data: str | None = None
+    """A JSON Lines file of prompts; each line has `prompt`, `question`, `turns` or `messages`."""
+    input_len: Positive = 128
+    """Without --data, so many random words (about a token each) make a prompt."""
+    output_len: Positive = 128
+    """The most tokens in a reply."""
+    ignore_eos: Annotated[bool, Parameter(negative="--no-ignore-eos")] = True
+    """Make every reply run to full length. Turn it off for a server that refuses the field."""
+    temperature: float = 0.0
+    """0 is greedy."""
+    seed: int | None = None
+    """Repeats the prompts and arrivals. By default they are new, so that an earlier run's cache is no help."""
+    json: bool = False
+    """Print the figures as JSON."""
