@@ -7,7 +7,7 @@ import numpy as np
 from headrace import host
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.inputs import SLICE_ROWS, StepInputs
-from headrace.backends.cpu.ops import GROUP_ROWS, CpuOps, LayerKV
+from headrace.backends.cpu.ops import GROUP_ROWS, STORE_KERNEL, CpuOps, LayerKV
 from headrace.backends.cpu.program import Argument, Call, Team, counter
 from headrace.backends.cpu.weights import load_weights
 from headrace.checkpoint.tensors import TensorSource
@@ -82,14 +82,16 @@ class CpuBackend:
             channels=layout.padded(config.head_size),
         )
         self._team = Team(threads)
-        programs = self._team.prepare(body + head, head, [self._sampler], [self._copier])
-        self._body_and_head, self._head, self._sample, self._copy = programs
+        # A chunk in the middle of a prompt needs nothing that comes after the last layer's keys and values.
+        kv_end = max(index for index, call in enumerate(body) if call.signature.kernel == STORE_KERNEL) + 1
+        programs = self._team.prepare(body[:kv_end], body + head, head, [self._sampler], [self._copier])
+        self._kv_only, self._body_and_head, self._head, self._sample, self._copy = programs
 
     def forward(self, step: Step) -> None:
         self._inputs.fill(step)
         self._logit_rows = step.logit_rows
         self._inputs.choose_slice(step.logit_rows[:SLICE_ROWS])
-        self._team.start(self._body_and_head)
+        self._team.start(self._body_and_head if len(step.logit_rows) else self._kv_only)
 
     def sample(self, draws: Draws) -> Samples:
         samples = Samples.empty(draws)

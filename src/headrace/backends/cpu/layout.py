@@ -50,10 +50,10 @@ def operand_dtype(weights: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """Aligned memory that becomes resident only when it is touched, on huge pages if it is large."""
+    """Aligned memory that becomes resident only when touched. A vector that starts inside it can always be read."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
-    memory = mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size + alignment + 64, mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # only some Linux kernels have them
         memory.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(memory, np.uint8)

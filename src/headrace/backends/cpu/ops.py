@@ -21,6 +21,7 @@ from headrace.models.rope import Rope
 Floats = NDArray[np.float32]
 
 GROUP_ROWS = 192  # of a product's item: enough to hide the fetching of a panel, few enough to stay in the cache
+STORE_KERNEL = "cache.rotate_and_store"
 _ROW_GRAIN = 12
 _NO_WINDOW = 1 << 30
 _UNUSED = np.zeros(1, np.float32)
@@ -102,9 +103,8 @@ class CpuOps:
     ) -> tuple[Tensor, LayerKV]:
         pool: dict[str, Any] = {"pool": kv.pool, "page_stride": kv.page_stride}
         self._by_rows(
-            "cache.rotate_and_store",
+            STORE_KERNEL,
             qkv,
-            across=spec.kv_heads,
             qkv=qkv.data,
             width=padded(qkv.width),
             query_heads=spec.query_heads,
@@ -120,7 +120,12 @@ class CpuOps:
             **pool,
         )
         out = self._like(qkv, spec.query_heads * spec.head_dim, operand=True)
-        own: dict[str, Argument] = pool | {"qkv": qkv.data, "qkv_width": padded(qkv.width), "out": out.data, "out_width": padded(out.width)}
+        own: dict[str, Argument] = pool | {
+            "qkv": qkv.data,
+            "qkv_width": padded(qkv.width),
+            "out": out.data,
+            "out_width": padded(out.width),
+        }
         for kernel, shared in zip(("attention.attend", "attention.merge"), self._plan(spec, step), strict=True):
             count = shared["piece_count"]
             assert isinstance(count, np.ndarray)
@@ -235,8 +240,8 @@ class CpuOps:
         self._calls.append(call)
         return out
 
-    def _by_rows(self, kernel: str, over: Tensor, /, across: int = 1, **arguments: Argument) -> None:
-        self._calls.append(Call(kernel, over.rows, _ROW_GRAIN, across, rows=over.rows, grain=_ROW_GRAIN, **arguments))
+    def _by_rows(self, kernel: str, over: Tensor, /, **arguments: Argument) -> None:
+        self._calls.append(Call(kernel, over.rows, _ROW_GRAIN, 1, rows=over.rows, grain=_ROW_GRAIN, **arguments))
 
     def _chunk_offsets(self, inputs: int) -> NDArray[np.int64]:
         return self._offsets.setdefault(inputs, np.arange(inputs // layout.PANEL) * layout.CHUNK)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.backends.cpu.kernels.cache import copy_token
-from headrace.backends.cpu.kernels.pointers import Pointer, distance, kernel, stack
+from headrace.backends.cpu.kernels.pointers import Pointer, distance, is_bfloat16, kernel, stack
 from headrace.backends.cpu.kernels.tile import TILE_ROWS, operand_at, product
 from headrace.backends.cpu.kernels.vectors import (
     LANES,
@@ -20,6 +20,8 @@ from headrace.backends.cpu.kernels.vectors import (
     fma,
     load,
     maximum,
+    power_of_two,
+    rough_exp2,
     splat,
     store,
     top,
@@ -29,7 +31,8 @@ from headrace.backends.cpu.layout import BLOCK, CHUNK, PAGE_SIZE, PANEL, PARTIAL
 
 _NO_SCORE = -1e30  # finite, so that a row that sees nothing of a block makes no NaN
 _score_space = stack(np.float32, TILE_ROWS * BLOCK)
-_page_list = stack(np.int64, BLOCK // PAGE_SIZE + 1)
+_BLOCK_PAGES = BLOCK // PAGE_SIZE
+_page_lists = stack(np.int64, 2 * _BLOCK_PAGES)  # where the pages of this block are, and then those of the next
 
 
 class Attend(NamedTuple):
@@ -76,22 +79,24 @@ def attend(item: int, thread: int, a: Attend) -> None:
         _write_operand(queries, row, 0, a.channels, query, a.head_dim, 1.0)
         _clear(merged + row * stride, a.channels)
 
-    pool, table = a.pool + head * 2 * PAGE_SIZE * a.channels, a.page_table + piece.span * a.table_width[0]
     path_pages = a.path_pages + thread * 3 * 2 * PAGE_SIZE * a.channels
-    first_path_page = _gather_path(a, piece, pool, table, path_pages)
-    last_page, pages = a.positions[piece.token + piece.tokens - 1] // PAGE_SIZE, _page_list()
+    first_path_page, pages = _gather_path(a, piece, head, path_pages), _page_lists()
     for block in range(piece.first_block, piece.end_block):
-        for i in range(BLOCK // PAGE_SIZE + 1):  # one more, to prefetch
-            page = min(block * (BLOCK // PAGE_SIZE) + i, last_page)
-            pages[i] = table[page] * a.page_stride
-            if page >= first_path_page:
-                pages[i] = distance(pool, path_pages) + (page - first_path_page) * 2 * PAGE_SIZE * a.channels
+        _list_pages(a, item, block, pages)
+        for page in range(max(first_path_page, block * _BLOCK_PAGES), (block + 1) * _BLOCK_PAGES):
+            pages[page % _BLOCK_PAGES] = (
+                distance(a.pool, path_pages) + (page - first_path_page) * 2 * PAGE_SIZE * a.channels
+            )
+        if block + 1 < piece.end_block:
+            _list_pages(a, item, block + 1, pages + _BLOCK_PAGES)
+        else:  # this thread will most likely take the next item
+            _list_pages(a, item + 1, a.pieces[(item + 1) % a.piece_count[0]].first_block, pages + _BLOCK_PAGES)
         for row in range(0, rows, TILE_ROWS):
             height = min(TILE_ROWS, rows - row)
             partials = merged + a.most_rows * stride
             if piece.partial >= 0:
                 partials = a.partials + (head * PARTIAL_ROWS + piece.partial + row) * stride
-            _attend_block(a, piece.token, row, height, queries, pool, pages, block * BLOCK, weights, partials)
+            _attend_block(a, piece.token, row, height, queries, pages, block * BLOCK, weights, partials)
             for i in range(height if piece.partial < 0 else 0):
                 _merge(merged + (row + i) * stride, partials + i * stride, a.channels)
     for row in range(rows if piece.partial < 0 else 0):
@@ -119,7 +124,6 @@ def _attend_block(
     row: int,
     height: int,
     queries: Pointer,
-    pool: Pointer,
     pages: Pointer,
     start: int,
     weights: Pointer,
@@ -133,38 +137,39 @@ def _attend_block(
         for i in range(height):
             _clear(partials + i * stride, a.channels)
         return
-    pages, count, start = pages + first_page, end_page - first_page, start + first_page * PAGE_SIZE
-    scores, values = _score_space(), pool + a.channels * PAGE_SIZE
-    fetching = CHUNK if row == 0 else 0  # later tiles find the block in the cache
+    next_pages, pages = pages + _BLOCK_PAGES, pages + first_page
+    count, start = end_page - first_page, start + first_page * PAGE_SIZE
+    keys, values, offsets, scores = a.pool, a.pool + a.channels * PAGE_SIZE, a.chunk_offsets, _score_space()
+    # Memory never rests: values are fetched while keys are multiplied, and the next keys while values are.
+    pace = CHUNK if row == 0 else 0
     for i in range(count):
-        keys, out = pool + pages[i], scores + i * PAGE_SIZE
-        product(
-            height, queries + row * a.channels, keys, a.chunk_offsets, panels, out, BLOCK, values + pages[i], fetching
-        )
+        x, out = queries + row * a.channels, scores + i * PAGE_SIZE
+        product(height, x, keys + pages[i], offsets, panels, out, BLOCK, values + pages[i], offsets, pace)
+    stats, scale = partials + a.channels, np.float32(a.scale * LOG2_E)
     for i in range(height):
         end = a.positions[token + (row + i) // a.group] + 1 - start
-        stats = partials + i * stride + a.channels
-        _softmax(
-            scores + i * BLOCK, count * PAGE_SIZE, end - a.window, end, a.scale * LOG2_E, weights + i * PANEL, stats
+        stats[i * stride] = _mask(scores + i * BLOCK, count * PAGE_SIZE, end - a.window, end, scale)
+    for i in range(height):
+        stats[i * stride + 1] = _weigh(
+            scores + i * BLOCK, count * PAGE_SIZE, scale, stats[i * stride], weights + i * PANEL
         )
     for panel in range(panels):
-        ahead = pool + pages[count] + panel * CHUNK
-        product(
-            height,
-            weights,
-            values + panel * CHUNK,
-            pages,
-            count,
-            partials + panel * PANEL,
-            stride,
-            ahead,
-            fetching // count,
-        )
+        at, out = panel * CHUNK, partials + panel * PANEL
+        product(height, weights, values + at, pages, count, out, stride, keys + at, next_pages, pace)
 
 
 @kernel
-def _softmax(scores: Pointer, count: int, first: int, end: int, scale: float, weights: Pointer, stats: Pointer) -> None:
-    """Unnormalised weights of one row, which sees the columns from `first` to `end`."""
+def _list_pages(a: Attend, item: int, block: int, pages: Pointer) -> None:
+    head, index = divmod(item, a.piece_count[0])
+    piece = a.pieces[index]
+    table, last = a.page_table + piece.span * a.table_width[0], a.positions[piece.token + piece.tokens - 1] // PAGE_SIZE
+    for i in range(_BLOCK_PAGES):
+        pages[i] = table[min(block * _BLOCK_PAGES + i, last)] * a.page_stride + head * 2 * PAGE_SIZE * a.channels
+
+
+@kernel
+def _mask(scores: Pointer, count: int, first: int, end: int, scale: float) -> float:
+    """Hide the columns outside `first` to `end`. Returns a whole number that no scaled score exceeds."""
     for i in range(min(first, count)):
         scores[i] = -np.inf
     for i in range(max(end, 0), count):
@@ -172,14 +177,20 @@ def _softmax(scores: Pointer, count: int, first: int, end: int, scale: float, we
     low = high = splat(_NO_SCORE)
     for i in range(0, count, PANEL):
         low, high = maximum(load(scores + i), low), maximum(load(scores + i + LANES), high)
-    best = np.float32(top(maximum(low, high)) * np.float32(scale))
+    return np.ceil(top(maximum(low, high)) * scale)
+
+
+@kernel
+def _weigh(scores: Pointer, count: int, scale: float, ceiling: float, weights: Pointer) -> float:
+    """Write one row's unnormalised weights, and return their sum."""
     sums = splat(0)
     for i in range(0, count, PANEL):
-        low, high = exp2(fma(load(scores + i), scale, -best)), exp2(fma(load(scores + i + LANES), scale, -best))
+        low, high = fma(load(scores + i), scale, -ceiling), fma(load(scores + i + LANES), scale, -ceiling)
+        low, high = (rough_exp2(low), rough_exp2(high)) if is_bfloat16(weights) else (exp2(low), exp2(high))
         store(weights + i * TILE_ROWS, low)
         store(weights + i * TILE_ROWS + LANES, high)
         sums += low + high
-    stats[0], stats[1] = best, total(sums)
+    return total(sums)
 
 
 @kernel
@@ -191,13 +202,12 @@ def _clear(partial: Pointer, channels: int) -> None:
 
 @kernel
 def _merge(merged: Pointer, partial: Pointer, channels: int) -> None:
-    old, new = merged[channels], partial[channels]
-    factor = first_lane(exp2(splat(-abs(old - new))))
-    old_factor, new_factor = (np.float32(1), factor) if old >= new else (factor, np.float32(1))
+    ceiling = first_lane(maximum(merged[channels], partial[channels]))
+    old_factor, new_factor = power_of_two(merged[channels] - ceiling), power_of_two(partial[channels] - ceiling)
     for i in range(0, channels, LANES):
         store(merged + i, fma(load(merged + i), old_factor, load(partial + i) * new_factor))
-    merged[channels] = max(old, new)
-    merged[channels + 1] = merged[channels + 1] * old_factor + partial[channels + 1] * new_factor
+    merged[channels] = ceiling
+    merged[channels + 1] = first_lane(fma(merged[channels + 1], old_factor, partial[channels + 1] * new_factor))
 
 
 @kernel
@@ -217,13 +227,14 @@ def _write_operand(out: Pointer, row: int, column: int, width: int, x: Pointer, 
 
 
 @kernel
-def _gather_path(a: Attend, piece: Any, pool: Pointer, table: Pointer, path_pages: Pointer) -> int:
+def _gather_path(a: Attend, piece: Any, head: int, path_pages: Pointer) -> int:
     """Copy a guess's last pages with its ancestors moved to their positions. Returns the first page so replaced."""
     first_entry = a.span_cached[piece.span] - a.span_starts[piece.span]
     position, page_elements = a.positions[piece.token], 2 * PAGE_SIZE * a.channels
     root = first_entry + a.span_starts[piece.span + 1] - a.span_guesses[piece.span] - 1
     if position == first_entry + piece.token or piece.end_block * BLOCK <= root:
         return 1 << 62
+    pool, table = a.pool + head * page_elements, a.page_table + piece.span * a.table_width[0]
     first_page = root // PAGE_SIZE
     for i in range(0, page_elements, LANES):
         store(path_pages + i, load(pool + table[first_page] * a.page_stride + i))

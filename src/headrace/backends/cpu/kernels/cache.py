@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from headrace.backends.cpu.kernels.pointers import Pointer, kernel, largest
+from headrace.backends.cpu.kernels.pointers import Pointer, copy, kernel, largest, line_like
 from headrace.backends.cpu.kernels.rows import inverse_rms, panel_at, rows_of
+from headrace.backends.cpu.kernels.vectors import LANES, load, maximum, minimum, store
 from headrace.backends.cpu.layout import CHUNK, PAGE_SIZE, PANEL
 
 
@@ -21,8 +22,8 @@ def value_at(page: Pointer, token: int, channel: int, channels: int) -> int:
 def copy_token(source: Pointer, source_token: int, target: Pointer, target_token: int, channels: int) -> None:
     """Between two pages of one head."""
     for c in range(channels):
-        target[key_at(target, target_token, c)] = source[key_at(source, source_token, c)]
-        target[value_at(target, target_token, c, channels)] = source[value_at(source, source_token, c, channels)]
+        copy(source + key_at(source, source_token, c), target + key_at(target, target_token, c))
+        copy(source + value_at(source, source_token, c, channels), target + value_at(target, target_token, c, channels))
 
 
 class Store(NamedTuple):
@@ -46,28 +47,30 @@ class Store(NamedTuple):
 
 @kernel
 def rotate_and_store(item: int, thread: int, a: Store) -> None:
-    """An item is some rows of one KV head, with its queries."""
-    head, part = divmod(item, -(-a.rows[0] // a.grain))
-    group, dim = a.query_heads // a.kv_heads, a.head_dim
-    for row in range(*rows_of(part, a.rows, a.grain)):
+    dim = a.head_dim
+    for row in range(*rows_of(item, a.rows, a.grain)):
         qkv, angles = a.qkv + row * a.width, a.angles + row * dim
-        key = qkv + (a.query_heads + head) * dim
-        for query_head in range(head * group, (head + 1) * group):
-            _rotate(qkv + query_head * dim, angles, a.query_scale, a)
-        _rotate(key, angles, a.key_scale, a)
+        for head in range(a.query_heads + a.kv_heads):
+            _rotate(qkv + head * dim, angles, a.query_scale if head < a.query_heads else a.key_scale, a)
 
         page_index, token = divmod(a.slots[row], PAGE_SIZE)
-        page, value = a.pool + page_index * a.page_stride + head * 2 * PAGE_SIZE * a.channels, key + a.kv_heads * dim
-        bound = largest(page)
-        for c in range(dim):
-            page[key_at(page, token, c)] = _clamp(key[c], bound)
-            page[value_at(page, token, c, a.channels)] = _clamp(value[c], bound)
+        for head in range(a.kv_heads):
+            page = a.pool + page_index * a.page_stride + head * 2 * PAGE_SIZE * a.channels
+            key = qkv + (a.query_heads + head) * dim
+            for c in range(0, dim, LANES):
+                _scatter(key + c, min(dim - c, LANES), page + key_at(page, token, c), True)
+                _scatter(
+                    key + a.kv_heads * dim + c, min(dim - c, LANES), page + value_at(page, token, c, a.channels), False
+                )
 
 
 @kernel
-def _clamp(value: float, bound: float) -> float:
-    value = value if value < bound else bound
-    return value if value > -bound else -bound
+def _scatter(source: Pointer, count: int, target: Pointer, is_key: bool) -> None:
+    bound = largest(target)
+    rounded = line_like(target)
+    store(rounded, maximum(minimum(load(source), bound), -bound))
+    for lane in range(count):
+        copy(rounded + lane, target + (panel_at(target, lane, 0) if is_key else panel_at(target, 0, lane)))
 
 
 @kernel
@@ -77,7 +80,12 @@ def _rotate(x: Pointer, angles: Pointer, scale: Pointer, a: Store) -> None:
         factor = inverse_rms(x, a.head_dim, a.eps)
         for i in range(a.head_dim):
             x[i] = x[i] * factor * scale[i]
-    for i in range(half):
+    whole = half // LANES * LANES
+    for i in range(0, whole, LANES):
+        low, high, cosines, sines = load(x + i), load(x + half + i), load(angles + i), load(angles + half + i)
+        store(x + i, low * cosines - high * sines)
+        store(x + half + i, high * cosines + low * sines)
+    for i in range(whole, half):
         first, second, cosine, sine = x[i], x[half + i], angles[i], angles[half + i]
         x[i], x[half + i] = first * cosine - second * sine, second * cosine + first * sine
 

@@ -37,7 +37,7 @@ def linear(item: int, thread: int, a: Linear) -> None:
     first = group * a.group_rows
     end = min(first + a.group_rows, a.rows[0])
     tiles, chunks = -(-(end - first) // TILE_ROWS), a.inputs // PANEL
-    w, sums = a.weight + panel * chunks * CHUNK, _tile_space()
+    w, offsets, sums = a.weight + panel * chunks * CHUNK, a.chunk_offsets, _tile_space()
     low_bias = high_bias = splat(0)
     if a.has_bias:
         low_bias, high_bias = load(a.bias + panel * PANEL), load(a.bias + panel * PANEL + LANES)
@@ -47,7 +47,7 @@ def linear(item: int, thread: int, a: Linear) -> None:
         height = min(TILE_ROWS, end - row)
         # One tile is bound by memory and just runs ahead of itself. Several share the fetching of the next panel.
         ahead = _PREFETCH_DISTANCE if tiles == 1 else chunks * CHUNK + chunks * CHUNK * index // tiles
-        product(height, a.x + row * a.inputs, w, a.chunk_offsets, chunks, sums, PANEL, w + ahead, -(-CHUNK // tiles))
+        product(height, a.x + row * a.inputs, w, offsets, chunks, sums, PANEL, w + ahead, offsets, -(-CHUNK // tiles))
         for i in range(height):
             low, high = load(sums + i * PANEL) + low_bias, load(sums + i * PANEL + LANES) + high_bias
             if a.gated:

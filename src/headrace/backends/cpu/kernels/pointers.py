@@ -121,9 +121,9 @@ def distance(_: Any, start: PointerType, end: PointerType) -> Generated:
 
 
 @intrinsic
-def pairing(_: Any, pointer: PointerType) -> Generated:
-    """How many consecutive inputs lie together in a chunk of this element type."""
-    return types.int64(pointer), lambda *_: I64(2 if pointer.element == BFLOAT16 else 1)
+def is_bfloat16(_: Any, pointer: PointerType) -> Generated:
+    """Known when the kernel is compiled, so a branch on it costs nothing."""
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.element == BFLOAT16)
 
 
 @intrinsic
@@ -132,16 +132,36 @@ def largest(_: Any, pointer: PointerType) -> Generated:
     return types.float32(pointer), lambda *_: F32(65504.0 if pointer.element == FLOAT16 else 2.0**100)
 
 
-def stack(element: Any, count: int) -> Any:
-    """Make a function that gives a kernel `count` elements on its stack."""
-    pointer = PointerType(np.dtype(element))
+@intrinsic
+def copy(_: Any, source: PointerType, target: PointerType) -> Generated:
+    """One element, bit for bit."""
 
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
+        origin, destination = (builder.bitcast(p, ir.IntType(8 * source.element.itemsize).as_pointer()) for p in args)
+        builder.store(builder.load(origin), destination)
+
+    return types.void(source, source), emit
+
+
+def _allocator(size: int) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
-        space = cgutils.alloca_once(builder, I8, size=count * pointer.element.itemsize)
+        space = cgutils.alloca_once(builder, I8, size=size)
         space.align = 64
         return space
 
-    return intrinsic(lambda _: (pointer(), emit))
+    return emit
+
+
+@intrinsic
+def line_like(_: Any, pointer: PointerType) -> Generated:
+    """64 bytes on the stack, for elements of the pointer's type."""
+    return pointer(pointer), _allocator(64)
+
+
+def stack(element: Any, count: int) -> Any:
+    """Make a function that gives a kernel `count` elements on its stack."""
+    pointer = PointerType(np.dtype(element))
+    return intrinsic(lambda _: (pointer(), _allocator(count * pointer.element.itemsize)))
 
 
 def pointer_to(element: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.backends.cpu.kernels.pointers import Pointer, kernel, pairing
+from headrace.backends.cpu.kernels.pointers import Pointer, is_bfloat16, kernel
 from headrace.backends.cpu.kernels.tile import operand_at
 from headrace.backends.cpu.kernels.vectors import LANES, fma, load, splat, store, total
 from headrace.backends.cpu.layout import PANEL
@@ -18,7 +18,7 @@ def rows_of(item: int, rows: Pointer, grain: int) -> tuple[int, int]:
 @kernel
 def panel_at(matrix: Pointer, input_index: int, output: int) -> int:
     """Where a weight lies in its panel."""
-    together = pairing(matrix)
+    together = 2 if is_bfloat16(matrix) else 1
     return (input_index // together * PANEL + output) * together + input_index % together
 
 

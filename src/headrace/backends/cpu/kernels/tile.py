@@ -53,12 +53,14 @@ def tile(
     out: PointerType,
     out_stride: Any,
     ahead: PointerType,
-    ahead_stride: Any,
+    ahead_offsets: PointerType,
+    pace: Any,
 ) -> Generated:
     """out[row * out_stride + output] = the sum over `chunks` chunks of operand `x` times the panel's weights.
 
-    Chunk c of the panel is at `w + offsets[c]`. Meanwhile memory is prefetched from `ahead` on, `ahead_stride` elements
-    (a chunk's worth at most) for each chunk, which lets a caller fetch its next weights under this arithmetic.
+    Chunk c of the panel is at `w + offsets[c]`. Meanwhile the chunks at `ahead + ahead_offsets[c]` are prefetched, so
+    that the caller's next weights arrive under this arithmetic. A `pace` below CHUNK scales those offsets down, for
+    tiles that share the fetching of one panel.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
@@ -73,7 +75,7 @@ def tile(
         builder.position_at_end(done)
 
     count = types.int64
-    return types.void(count, x, w, offsets, count, out, count, ahead, count), emit
+    return types.void(count, x, w, offsets, count, out, count, ahead, ahead_offsets, count), emit
 
 
 @dataclass
@@ -88,7 +90,8 @@ class _Generator:
     out: ir.Value
     out_stride: ir.Value
     ahead: ir.Value
-    ahead_stride: ir.Value
+    ahead_offsets: ir.Value
+    pace: ir.Value
 
     def emit_tile(self, height: int) -> None:
         """As many passes across the panel as the registers make necessary."""
@@ -103,11 +106,14 @@ class _Generator:
         sums = [[cgutils.alloca_once_value(b, constant(_FLOATS, 0.0)) for _ in columns] for _ in range(height)]
         pair_bytes = 2 * PANEL * w_size
         lines = pair_bytes // _LINE_BYTES
-        line_stride = b.udiv(b.mul(self.ahead_stride, I64(_LINE_BYTES)), I64(CHUNK))
+        line_stride = b.udiv(b.mul(self.pace, I64(_LINE_BYTES)), I64(CHUNK))
         with cgutils.for_range(b, self.chunks) as chunk:
-            offset = b.load(b.bitcast(advance(b, self.offsets, chunk.index, 8), I64.as_pointer()))
+            offset, ahead_offset = (
+                b.load(b.bitcast(advance(b, table, chunk.index, 8), I64.as_pointer()))
+                for table in (self.offsets, self.ahead_offsets)
+            )
             w_chunk, x_chunk = advance(b, self.w, offset, w_size), advance(b, self.x, chunk.index, TILE * x_size)
-            ahead = advance(b, self.ahead, b.mul(chunk.index, self.ahead_stride), w_size)
+            ahead = advance(b, self.ahead, b.sdiv(b.mul(ahead_offset, self.pace), I64(CHUNK)), w_size)
             with cgutils.for_range(b, I64(PANEL // 2)) as pair:
                 for line in range(lines if columns.start == 0 else 0):
                     self._prefetch(
@@ -173,6 +179,7 @@ def product(
     out: Pointer,
     out_stride: int,
     ahead: Pointer,
-    ahead_stride: int,
+    ahead_offsets: Pointer,
+    pace: int,
 ) -> None:
-    tile(rows, x, w, offsets, chunks, out, out_stride, ahead, ahead_stride)
+    tile(rows, x, w, offsets, chunks, out, out_stride, ahead, ahead_offsets, pace)

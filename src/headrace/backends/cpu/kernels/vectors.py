@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from headrace.backends.cpu.isa import active_isa
 from headrace.backends.cpu.kernels.pointers import (
     F32,
     I16,
@@ -151,6 +152,12 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 
 @kernel
+def power_of_two(whole: Vector) -> Vector:
+    """Exact for whole numbers up to 127, and 0 from -127 down."""
+    return _low_bits_as_exponent(maximum(-127.0, whole) + _ROUNDER)
+
+
+@kernel
 def exp2(x: Vector) -> Vector:
     """2**x for x up to 127, within 2e-7. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(-127.0, x)
@@ -160,6 +167,27 @@ def exp2(x: Vector) -> Vector:
         fma(fma(fma(fma(0.00132647269, f, 0.00967151266), f, 0.0555073374), f, 0.240222421), f, 0.693146978), f, 1.0
     )
     return series * _low_bits_as_exponent(shifted)
+
+
+def _assembly(text: str) -> Emitter:
+    def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
+        return builder.asm(ir.FunctionType(_FLOATS, [_FLOATS] * len(args)), text, "=v" + ",v" * len(args), args, False)
+
+    return emit
+
+
+_fraction = _unary(_assembly("vreduceps $$9, $1, $0"))  # x - floor(x), and 0 for an infinity
+_scale_by_floor = _binary(_assembly("vscalefps $2, $1, $0"))  # a * 2**floor(b)
+
+
+@kernel
+def _avx512_exp2(x: Vector) -> Vector:
+    f = _fraction(x)
+    return _scale_by_floor(fma(fma(fma(0.077067044, f, 0.22764499), f, 0.69511679), f, 1.0), x)
+
+
+# Within 1e-4, in half the instructions, where the result is about to be rounded to bfloat16 anyway.
+rough_exp2 = _avx512_exp2 if active_isa().has_bf16_dot else exp2
 
 
 @kernel
