@@ -2,8 +2,10 @@
 
 import enum
 import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 
 from headrace.engine.request import Request
 
@@ -54,7 +56,9 @@ class WaitingQueue:
                 if admission is Admission.NO_ROOM and request.overtaken >= PATIENCE:
                     return
                 if admission is Admission.SEATED:
-                    for older in itertools.islice(itertools.takewhile(request.__ne__, self._requests), WINDOW):
+                    for older in itertools.islice(
+                        itertools.takewhile(partial(operator.is_not, request), self._requests), WINDOW
+                    ):
                         older.overtaken += 1
                     self.remove(request)
 

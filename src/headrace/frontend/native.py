@@ -30,11 +30,10 @@ class SamplingParams(SharedSampling, kw_only=True, forbid_unknown_fields=True):
     max_new_tokens: Count | None = None  # 128 if absent; null is all that the context has room for
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
-    custom_params: Any = None
+    custom_params: Any = None  # read only by a custom logit processor, and those are refused
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse(self, ["custom_params"], "there are no custom logit processors")
         if self.sampling_seed is not None:
             self.seed = self.sampling_seed
 

@@ -66,7 +66,7 @@ NO_CONSTRAINTS = "output cannot be constrained; describe the format in the promp
 def refuse(fields: object, names: Iterable[str], reason: str) -> None:
     """Turn away a field that would change the answer and cannot be honoured."""
     for name in names:
-        if getattr(fields, name):
+        if getattr(fields, name) not in (None, False, "", []):  # an empty object is a schema, and so is not among these
             raise InputError(f"{name} is not supported: {reason}.", name)
 
 

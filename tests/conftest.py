@@ -1,0 +1,40 @@
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+from tests.support.checkpoints import SMOL, edit_json, save_model, save_tokenizer
+from tests.support.servers import serving
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama in bfloat16 with a tokenizer. Its end of turn, <end>, is declared only in generation_config.json."""
+    folder = save_tokenizer(save_model(tmp_path_factory.mktemp("tiny"), dtype=torch.bfloat16))
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 4])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny):
+    with serving(tiny) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    with serving(SMOL) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def smol_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)

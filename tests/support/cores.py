@@ -1,0 +1,146 @@
+"""The engine's loop, driven directly: on a real back end, or on a fake one in which any wrong slot shows."""
+
+import contextlib
+import random
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from headrace.engine.batch import Tree
+from headrace.engine.core import Core
+from headrace.engine.messages import Output
+from headrace.engine.scheduler import Capacity
+from headrace.engine.step import Samples
+from headrace.options import Options
+from headrace.worker import load
+
+FAKE_VOCAB = 4
+
+
+class Driver:
+    def __init__(self, backend, capacity, drafter=None):
+        self.backend, self.capacity = backend, capacity
+        self.core = Core(backend, capacity, self._collect, drafter)
+        self.results = defaultdict(lambda: Output(-1))
+        self.finished = []
+
+    def _collect(self, outputs):
+        for output in outputs:
+            result = self.results[output.id]
+            assert result.finish is None, "nothing may follow a finish"
+            result.tokens += output.tokens
+            result.scores += output.scores
+            result.prompt_scores += output.prompt_scores
+            result.finish, result.cached_tokens, result.preemptions = (
+                output.finish,
+                output.cached_tokens,
+                output.preemptions,
+            )
+            if output.finish:
+                self.finished.append(output.id)
+
+    def turn(self):
+        self.core.turn()
+        state = self.core.state()
+        assert state.free_pages + state.cached_pages + state.used_pages == self.capacity.pages
+
+    def run(self, *specs):
+        for spec in specs:
+            self.results.pop(spec.id, None)
+            self.core.submit(spec)
+        for _ in range(100_000):
+            if not self.core.busy:
+                return [self.results[spec.id] for spec in specs]
+            self.turn()
+        raise AssertionError("the engine makes no progress")
+
+
+@contextlib.contextmanager
+def real_driver(folder, drafter=None, **flags):
+    backend, ready = load(Options(str(folder), **flags), Path(folder))
+    with contextlib.closing(backend):
+        yield Driver(backend, ready.capacity, drafter)
+
+
+def fake_driver(drafter=None, **sizes):
+    defaults = {"context_length": 256, "page_size": 4, "pages": 512, "max_running_requests": 16, "prefill_tokens": 16}
+    capacity = Capacity(**defaults | sizes)
+    return Driver(HashBackend(capacity), capacity, drafter)
+
+
+def digest(tokens):
+    """What HashBackend stores for the last of these tokens."""
+    seen = []
+    for position, token in enumerate(tokens):
+        seen.append(hash((token, position, *seen)))
+    return seen[-1]
+
+
+def fake_logprob(state):
+    return -float(state % 1009)
+
+
+class HashBackend:
+    """A token's "KV" is a hash of itself and of every entry that it sees, and the next token follows from that."""
+
+    def __init__(self, capacity):
+        self._capacity = capacity
+        self._pool = [None] * (capacity.pages * capacity.page_size)
+        self.steps = []
+
+    def forward(self, step):
+        size, states = self._capacity.page_size, []
+        assert len(step.tokens) <= self._capacity.step_tokens
+        assert len(set(step.slots.tolist())) == len(step.slots)
+        for span, table in enumerate(step.page_table.tolist()):
+            first, end = step.span_starts[span : span + 2].tolist()
+            cached, guesses = int(step.span_cached[span]), int(step.span_guesses[span])
+            root = cached + end - first - guesses - 1
+            for entry, index in enumerate(range(first, end), start=cached):
+                visible = list(range(min(entry, root)))
+                if entry > root:
+                    visible += [root + node for node in range(entry - root) if int(step.ancestors[index]) >> node & 1]
+                seen = [self._pool[table[other // size] * size + other % size] for other in visible]
+                assert step.slots[index] == table[entry // size] * size + entry % size
+                states.append(hash((int(step.tokens[index]), int(step.positions[index]), *seen)))
+                self._pool[step.slots[index]] = states[-1]
+        self._states = [states[row] for row in step.logit_rows]
+        self.steps.append(step)
+
+    def sample(self, draws):
+        samples = Samples.empty(draws)
+        for row, state in enumerate(self._states):
+            given = draws.rows["given"][row]
+            samples.tokens[row] = given if given >= 0 else state % FAKE_VOCAB
+            samples.logprobs[row] = fake_logprob(state)
+        return samples
+
+    def copy_kv(self, sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            self._pool[target] = self._pool[source]
+
+
+def random_tree(generator, vocab, nodes, truth=()):
+    """A random tree, in which as much of `truth` as chance allows lies along some path."""
+    tokens, parents, tip, depth = [], [], 0, 0
+    for node in range(1, nodes + 1):
+        if depth < len(truth) and generator.random() < 0.4:
+            tokens.append(truth[depth])
+            parents.append(tip)
+            tip, depth = node, depth + 1
+        else:
+            tokens.append(generator.randrange(vocab))
+            parents.append(generator.randrange(node))
+    return Tree(tokens, parents)
+
+
+def knowing_drafter(sequences, vocab, seed=0, most_nodes=70):
+    """Hides the true continuation among wrong guesses."""
+    generator = random.Random(seed)
+
+    def draft(tokens):
+        truth = next((s[len(tokens) :] for s in sequences if np.array_equal(s[: len(tokens)], tokens)), ())
+        return random_tree(generator, vocab, generator.randrange(most_nodes), truth)
+
+    return draft

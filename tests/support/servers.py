@@ -1,0 +1,62 @@
+"""Real server processes on loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+HEADRACE = [sys.executable, "-m", "headrace"]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process, self._log_path = process, log_path
+        wait_until(lambda: "ready to roll" in self.log or process.poll() is not None, seconds=600)
+        assert process.poll() is None, self.log
+        self.url = re.search(r"Listening on (\S+)", self.log)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def engine_process(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def state(self):
+        return self.http.get("/server_info").json()["internal_states"][0]
+
+    def generate(self, text=None, *, params=None, **fields):
+        body = {"text": text, "sampling_params": {"temperature": 0, "max_new_tokens": 8} | (params or {})} | fields
+        response = self.http.post("/generate", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+
+@contextlib.contextmanager
+def serving(model, *flags):
+    with tempfile.NamedTemporaryFile() as log:
+        command = [*HEADRACE, "serve", str(model), "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
+        with subprocess.Popen(command, stderr=log) as process:
+            try:
+                yield Server(process, Path(log.name))
+            finally:
+                process.kill()

@@ -1,0 +1,47 @@
+"""The other instruction sets, and the cache of compiled kernels."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from headrace.backends.cpu.isa import OVERRIDE, active_isa, supported_isas
+from tests.support.servers import HEADRACE
+
+
+@pytest.mark.parametrize("isa", [isa.name for isa in supported_isas() if isa != active_isa()])
+def test_numerics_hold_on_each_other_instruction_set(isa):
+    files = ["tests/test_models.py", "tests/test_same_bits.py", "tests/test_sampling.py"]
+    chosen = "odd-sizes or gemma3 or tree or llama-bf16 or race"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
+    run = subprocess.run(
+        command, cwd=Path(__file__).parent.parent, env=os.environ | {OVERRIDE: isa}, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout[-4000:]
+
+
+def generate(model, **environment):
+    command = [*HEADRACE, "generate", "Hello", "--model", model, "--seed", "1", "--max-tokens", "12"]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_damaged_kernels_are_rebuilt_and_sound_ones_kept(tiny, tmp_path):
+    first = generate(tiny, HEADRACE_CACHE=str(tmp_path))
+    assert first.returncode == 0
+    assert "Compiling kernels" in first.stderr
+    cut, flipped, swapped, *sound = sorted((tmp_path / "kernels").iterdir(), key=lambda path: path.stat().st_size)
+    cut.write_bytes(cut.read_bytes()[:100])
+    flipped.write_bytes(flipped.read_bytes()[:-200] + b"\xcc" * 200)
+    swapped.write_bytes(sound[0].read_bytes())
+    times = [path.stat().st_mtime_ns for path in sound]
+    assert generate(tiny, HEADRACE_CACHE=str(tmp_path)).stdout == first.stdout
+    assert [path.stat().st_mtime_ns for path in sound] == times
+    assert len(cut.read_bytes()) > 100
+
+
+def test_an_unknown_instruction_set_is_refused(tiny):
+    run = generate(tiny, **{OVERRIDE: "sse"})
+    assert run.returncode == 2
+    assert "generic" in run.stderr

@@ -1,0 +1,81 @@
+"""On the CPU, tokens and logprobs are the same to the bit whatever the batch, chunks, cache, guesses or threads."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.engine.messages import LogprobRequest, Sampling, Submit
+from tests.support.checkpoints import VOCAB, save_model
+from tests.support.cores import knowing_drafter, real_driver
+
+MODELS = {
+    "llama-bf16": ("llama", torch.bfloat16, {}),
+    "gemma-f16": ("gemma3_text", torch.float16, {"sliding_window": 100, "sliding_window_pattern": 2, "head_dim": 24}),
+    "qwen-f32": ("qwen2", torch.float32, {"num_attention_heads": 14, "hidden_size": 70}),
+}
+
+
+def requests():
+    generator = random.Random(0)
+    stem = generator.choices(range(VOCAB), k=600)
+    samplings = [
+        Sampling(),
+        Sampling(seed=1, temperature=1.0),
+        Sampling(seed=2, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01),
+        Sampling(seed=3, temperature=1.2, frequency_penalty=0.7, presence_penalty=0.4, repetition_penalty=1.3),
+        Sampling(repetition_penalty=1.5, logit_bias={5: 3.0}),
+    ]
+    return [
+        Submit(
+            id_,
+            stem[:shared] + generator.choices(range(VOCAB), k=1 + id_),
+            max_tokens=45,
+            min_tokens=30,
+            stop_ids=list(range(20)) if id_ % 3 == 0 else [],
+            sampling=samplings[id_ % len(samplings)],
+            logprobs=LogprobRequest(top=3, prompt_from=max(shared - 40, 1) if id_ % 4 == 1 else None),
+        )
+        for id_, shared in enumerate([0, 30, 31, 230, 240, 255, 490, 500, 600, 600])
+    ]
+
+
+def answer(result):
+    return result.tokens, result.finish, result.scores, result.prompt_scores
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def alone(request, tmp_path_factory):
+    family, dtype, config = MODELS[request.param]
+    folder = save_model(tmp_path_factory.mktemp("model"), family, dtype, **config)
+    with real_driver(folder, threads=1, chunked_prefill_size=-1, disable_radix_cache=True) as driver:
+        return folder, [answer(driver.run(spec)[0]) for spec in requests()]
+
+
+@settings(max_examples=20)
+@given(
+    order=st.permutations(requests()),
+    threads=st.sampled_from([1, 2, 3, 7]),
+    chunk=st.sampled_from([5, 13, 64, 200, 1000]),
+    running=st.sampled_from([1, 3, 16]),
+    pool_tokens=st.sampled_from([700, 4096]),
+    drafting=st.booleans(),
+)
+def test_any_mix_gives_the_bits_of_a_lone_cold_run(alone, order, threads, chunk, running, pool_tokens, drafting):
+    folder, wanted = alone
+    sequences = [spec.prompt + tokens for spec, (tokens, *_) in zip(requests(), wanted, strict=True)]
+    drafter = knowing_drafter(sequences, VOCAB) if drafting else None
+    sizes = {"chunked_prefill_size": chunk, "max_running_requests": running, "max_total_tokens": pool_tokens}
+    with real_driver(folder, drafter, threads=threads, **sizes) as driver:
+        for _ in ("cold", "warm"):
+            assert [answer(result) for result in driver.run(*order)] == [wanted[spec.id] for spec in order]
+
+
+def test_right_guesses_save_steps(alone):
+    folder, wanted = alone
+    spec = requests()[2]
+    with real_driver(folder, knowing_drafter([spec.prompt + wanted[2][0]], VOCAB)) as driver:
+        assert answer(driver.run(spec)[0]) == wanted[2]
+        assert driver.core.state().steps < len(wanted[2][0]) / 3
