@@ -31,6 +31,7 @@ SMALL_DEVICE = Footprint(
     page_bytes=32 * 131_072,
     page_size=32,
     prefill_tokens=192,
+    gentle_prefill_tokens=48,
 )
 
 

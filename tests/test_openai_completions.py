@@ -119,6 +119,7 @@ def test_text_that_brings_its_own_bos_gets_no_second(tiny_server):
         ({"prompt": [-1]}, "token id -1"),
         ({"prompt": "x" * 5_000_000}, "characters"),
         ({"prompt": ["x"] * 200, "n": 100}, "sequences"),
+        ({"n": 128, "logprobs": 100, "max_tokens": 8000}, "fewer logprobs"),
         ({"n": 3, "best_of": 2}, "best_of"),
         ({"best_of": 2, "stream": True}, "streamed"),
         ({"suffix": "end"}, "fill-in-the-middle"),

@@ -148,6 +148,12 @@ def test_a_short_request_does_not_wait_for_a_long_prefill():
     assert driver.finished == [1]
 
 
+def test_steps_are_short_while_someone_decodes():
+    driver = fake_driver(gentle_prefill_tokens=4)
+    driver.run(Submit(0, distinct(60, 0), 1), Submit(1, [1, 2], 3))
+    assert [len(step.tokens) for step in driver.backend.steps] == [16, 5, 5, 16, 16, 6]
+
+
 def test_a_long_prefill_ends_under_a_flood_of_short_ones():
     driver = fake_driver()
     driver.core.submit(Submit(0, distinct(200, 0), 1))

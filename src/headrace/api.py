@@ -15,6 +15,7 @@ from headrace.frontend.job import Json
 from headrace.frontend.native import GenerateJob
 from headrace.frontend.params import parse
 from headrace.frontend.service import Service
+from headrace.frontend.sources import fetch_sources
 from headrace.options import Options, checked
 from headrace.terminal import progress_bar
 
@@ -26,14 +27,14 @@ class Engine:
 
     def __init__(self, model_path: str | os.PathLike[str] = Options.model_path, **flags: Any) -> None:
         flags = {"log_level": "warning", "model_path": model_path} | flags
-        options = checked(Options, {name: _plain(value) for name, value in flags.items()})
+        sources = fetch_sources(checked(Options, {name: _plain(value) for name, value in flags.items()}))
         self._loop = loop = asyncio.new_event_loop()
         thread = threading.Thread(target=_run_and_close, args=(loop,), name="headrace-front", daemon=True)
         thread.start()
         services: list[Service] = []
         self._finalizer = weakref.finalize(self, _stop, loop, thread, services)
         try:
-            self._service = self._call(Service.start(options, own_process=False))
+            self._service = self._call(Service.start(sources, own_process=False))
         except BaseException:
             self.shutdown()
             raise
@@ -48,7 +49,7 @@ class Engine:
     ) -> Any:
         """The reply of `/generate`, whose other fields are keywords here. With `stream=True`, an iterator of frames."""
         body = {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | fields
-        return self._answer(GenerateJob(self._service, _body(body), limit=None))
+        return self._answer(GenerateJob(self._service, _body(body), bounded=False))
 
     def chat(self, messages: list[Json], sampling_params: Json | None = None, **fields: Any) -> Any:
         """`generate`, on what the chat template makes of `messages`. Also takes the template's fields, as HTTP does."""

@@ -63,11 +63,9 @@ _ADDRESS, _REPLY, _WORKLOAD = Address(), Reply(), Workload()
 @app.command
 def serve(options: Flat[Options] = _SERVER, *, address: Flat[Address] = _ADDRESS) -> None:
     """Serve a model over HTTP, with OpenAI's and SGLang's routes."""
-    import uvloop
-
     from headrace.server import run
 
-    uvloop.run(run.serve(_checked(options), _checked(address)))
+    run.serve(_checked(options), _checked(address))
 
 
 @app.command

@@ -11,6 +11,7 @@ from headrace.frontend.chat import Chat, Message, chat_prompt
 from headrace.frontend.job import Json
 from headrace.frontend.native import GenerateJob
 from headrace.frontend.service import Service
+from headrace.frontend.sources import fetch_sources
 from headrace.options import Options
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -59,7 +60,7 @@ def _lines(prompt: str) -> Iterator[str]:
 @contextlib.contextmanager
 def _running(options: Options) -> Iterator[tuple[asyncio.Runner, Service]]:
     with asyncio.Runner() as runner:
-        service = runner.run(Service.start(options, own_process=True))
+        service = runner.run(Service.start(fetch_sources(options), own_process=True))
         try:
             yield runner, service
         finally:

@@ -2,24 +2,25 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from headrace.errors import InputError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+_FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # so that an index cannot point outside its folder
 
 
 class GenerationConfig(msgspec.Struct):
     """What the checkpoint says about sampling from it."""
 
     eos_token_id: int | list[int] | None = None
-    temperature: float | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
     top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 
 def parse_object(text: str | bytes, source: object) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def weight_files(folder: Path) -> list[Path]:
     if not index.is_file():
         return [folder / "model.safetensors"]
     try:
-        names = msgspec.convert(parse_object(index.read_bytes(), index).get("weight_map"), dict[str, str])
+        names = msgspec.convert(parse_object(index.read_bytes(), index).get("weight_map"), dict[str, _FileName])
     except msgspec.ValidationError as error:
         raise InputError(f"The weight_map of {index} cannot be used: {error}.") from None
     return [folder / name for name in sorted(set(names.values()))]

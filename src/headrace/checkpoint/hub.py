@@ -30,7 +30,7 @@ def fetch_settings(name: str, with_tokenizer: bool) -> Path:
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Complete the folder that `fetch_settings` gave."""
-    files = [str(file.relative_to(folder)) for file in weight_files(folder)]
+    files = [file.name for file in weight_files(folder)]
     # A cached snapshot is named for its commit. Asking for that one keeps weights and config in step.
     _fetch(name, files, required=files, revision=folder.name)
 

@@ -28,6 +28,7 @@ class Capacity:
     max_running_requests: int
     prefill_tokens: int  # in one step; decoding requests come on top
     share_prefixes: bool = True
+    gentle_prefill_tokens: int | None = None  # a smaller budget, for steps that someone is waiting on for a token
 
     @property
     def step_tokens(self) -> int:
@@ -74,8 +75,8 @@ class Scheduler:
         if not len(rows):
             return None
         counts = state.known[rows] - state.computed[rows]
-        if counts.sum() > self.capacity.prefill_tokens:
-            counts = share_budget(counts, self.capacity.prefill_tokens)
+        if (decoding := int((counts == 1).sum())) < len(rows):
+            counts = share_budget(counts, self._prefill_budget(decoding))
             rows, counts = rows[counts > 0], counts[counts > 0]
         return pack(state, rows, counts, self._guess(self._drafter, rows, counts) if self._drafter else {})
 
@@ -86,6 +87,11 @@ class Scheduler:
         for row in batch.rows[filled].tolist():
             self._publish(row, state.computed[row] // page_size)
             self._may_admit = True
+
+    def _prefill_budget(self, decoding: int) -> int:
+        full, gentle = self.capacity.prefill_tokens, self.capacity.gentle_prefill_tokens
+        # Prompts keep at least half of a step, however many requests decode.
+        return min(max(gentle, decoding), full) if gentle and decoding else full
 
     def _pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.capacity.page_size)

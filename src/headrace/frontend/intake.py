@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from headrace.text.detokenizer import Detokenizer
 from headrace.text.stops import StopScanner
 from headrace.text.tokenizer import Tokenizer
 
+MAX_SEQUENCES = 16_384
+MAX_NUMBERS = 1 << 24
 _GREEDY_BELOW = 1e-6
 
 
@@ -81,7 +83,25 @@ class Intake:
         """A route's default, moved as far as it must be: a default is never the reason for a refusal."""
         return max(min(usual, self.context_length - len(prompt.ids)), min_tokens or 1)
 
-    def generations(self, order: Order) -> list[Generation]:
+    def generations(self, orders: Iterable[Order], bounded: bool = True) -> list[Generation]:
+        """Each order's samples. If `bounded`, one request cannot ask for enough memory to harm the others."""
+        generations: list[Generation] = []
+        numbers = 0
+        for order in orders:
+            generations += self._samples(order)
+            numbers += order.samples * _numbers(generations[-1].spec)
+            if bounded and len(generations) > MAX_SEQUENCES:
+                raise InputError(
+                    f"A request may have {MAX_SEQUENCES} sequences at most (prompts times n). Split it up."
+                )
+            if bounded and numbers > MAX_NUMBERS:
+                raise InputError(
+                    f"A request's prompt tokens, biases and logprobs, over all its sequences, may number {MAX_NUMBERS} "
+                    "at most. Split it up, or ask for fewer tokens or fewer logprobs at each."
+                )
+        return generations
+
+    def _samples(self, order: Order) -> list[Generation]:
         fields, prompt, tokenizer = order.sampling, order.prompt, self.optional_tokenizer
         max_tokens = self._max_tokens(order)
         stops = [stop for stop in ([fields.stop] if isinstance(fields.stop, str) else fields.stop or []) if stop]
@@ -169,6 +189,14 @@ class Intake:
                 raise InputError(
                     f"{param} has the token id {token}. This model's run from 0 to {self.vocab_size - 1}.", param
                 )
+
+
+def _numbers(spec: Submit) -> int:
+    held = len(spec.prompt) + len(spec.sampling.logit_bias) + len(spec.stop_ids)
+    if wanted := spec.logprobs:
+        positions = spec.max_tokens + len(spec.prompt) - (wanted.prompt_from or len(spec.prompt))
+        held += positions * (1 + wanted.top + len(wanted.probes))
+    return held
 
 
 def _check_unicode(text: str, param: str) -> None:

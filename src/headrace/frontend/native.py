@@ -11,14 +11,12 @@ from headrace.frontend.generation import Generation, Prompt
 from headrace.frontend.intake import Intake, Order
 from headrace.frontend.job import Job, Json
 from headrace.frontend.params import (
-    MAX_SEQUENCES,
     Count,
     Name,
     Priority,
     SharedSampling,
     TokenList,
     TopCount,
-    check_batch_size,
     parse,
     refuse,
     split_prompts,
@@ -69,10 +67,8 @@ class _Prompts(msgspec.Struct):
 class GenerateJob(Job):
     FIELDS = frozenset((*_Prompts.__struct_fields__, *_Item.__struct_fields__))
 
-    def __init__(
-        self, service: Service, body: Any, prompt: Prompt | None = None, limit: int | None = MAX_SEQUENCES
-    ) -> None:
-        """With a `prompt`, the body needs none. `limit` bounds the number of sequences."""
+    def __init__(self, service: Service, body: Any, prompt: Prompt | None = None, bounded: bool = True) -> None:
+        """With a `prompt`, the body needs none."""
         if not isinstance(body, dict):
             raise InputError("The request must be a JSON object.")
         request = parse({key: value for key, value in body.items() if key not in _Item.__struct_fields__}, _Prompts)
@@ -81,13 +77,14 @@ class GenerateJob(Job):
         self._with_text = bool(request.return_text_in_logprobs)
         given, is_batch = ([prompt], False) if prompt else _given_prompts(request)
         self._scored_from: list[int | None] = []
-        generations: list[Generation] = []
-        for index, one in enumerate(given):
-            item = _item(body, index, len(given))
-            order = _order(service.intake, one, item, bool(request.stream))
-            generations += service.intake.generations(order)
-            self._scored_from += [_scored_from(item)] * order.samples
-            check_batch_size(len(generations), limit)
+
+        def orders() -> Iterator[Order]:
+            for index, one in enumerate(given):
+                item = _item(body, index, len(given))
+                yield (order := _order(service.intake, one, item, bool(request.stream)))
+                self._scored_from += [_scored_from(item)] * order.samples
+
+        generations = service.intake.generations(orders(), bounded)
         super().__init__(service, generations, bool(request.stream))
         self._is_list = is_batch or len(generations) > 1
         self._sent = [(0, 0)] * len(generations)

@@ -13,7 +13,6 @@ from headrace.errors import InputError
 log = logging.getLogger(__name__)
 
 MAX_SAMPLES = 128
-MAX_SEQUENCES = 16_384  # prompts times samples, in one HTTP request
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
 MAX_LISTED_TOKENS = 1024
 
@@ -68,11 +67,6 @@ def refuse(fields: object, names: Iterable[str], reason: str) -> None:
     for name in names:
         if getattr(fields, name) not in (None, False, "", []):  # an empty object is a schema, and so is not among these
             raise InputError(f"{name} is not supported: {reason}.", name)
-
-
-def check_batch_size(sequences: int, limit: int | None = MAX_SEQUENCES) -> None:
-    if limit and sequences > limit:
-        raise InputError(f"One request may ask for {limit} sequences at most (prompts times n). Split it up.")
 
 
 def split_prompts(value: Any, param: str) -> tuple[Sequence[str | list[int]], bool]:

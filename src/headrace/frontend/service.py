@@ -9,16 +9,14 @@ from typing import Any, Self
 import msgspec
 
 import headrace
-from headrace.checkpoint import folder as files
-from headrace.checkpoint.hub import fetch_settings, fetch_weights
+from headrace.checkpoint.folder import GenerationConfig, declared_eos_ids
 from headrace.engine.messages import Abort, Output
 from headrace.errors import EngineError
 from headrace.frontend.generation import Generation
 from headrace.frontend.intake import Intake
 from headrace.frontend.link import Link
-from headrace.models import build_model
+from headrace.frontend.sources import Sources
 from headrace.options import Options
-from headrace.terminal import configure_logging
 from headrace.text.tokenizer import Tokenizer
 from headrace.wire import Ready, Start
 
@@ -42,35 +40,25 @@ class Service:
         link.on_output, link.on_failure = self._deliver, self._fail
 
     @classmethod
-    async def start(cls, options: Options, own_process: bool) -> Self:
-        """Download what is missing, then load the tokenizer here while the engine loads the weights."""
-        configure_logging(options.log_level)
-        link, loading = Link(own_process), None
+    async def start(cls, sources: Sources, own_process: bool) -> Self:
+        """Load the tokenizer here while the engine loads the weights."""
+        options, link, loading = sources.options, Link(own_process), None
         try:
-            wants_tokenizer = not options.skip_tokenizer_init
-            overrides = files.parse_object(options.json_model_override_args, "--json-model-override-args")
-            folder = fetch_settings(options.model_path, with_tokenizer=wants_tokenizer and not options.tokenizer_path)
-            config, generation = files.read_config(folder, overrides), files.read_generation_config(folder)
-            model = build_model(config)  # refuses an unknown architecture before its weights are downloaded
-            if options.load_format != "dummy":
-                fetch_weights(options.model_path, folder)
-            loading = await link.start(Start(options, str(folder)))
-            tokenizer, eos_ids = None, files.declared_eos_ids(config, generation)
-            if wants_tokenizer:
-                tokenizer = Tokenizer(
-                    fetch_settings(options.tokenizer_path, True) if options.tokenizer_path else folder
-                )
-                eos_ids |= {tokenizer.eos_id} if tokenizer.eos_id is not None else set()
+            loading = await link.start(Start(options, str(sources.folder)))
+            tokenizer = Tokenizer(sources.tokenizer_folder) if sources.tokenizer_folder else None
             ready = await loading
         except BaseException:
             if loading:
                 loading.cancel()
             await link.close()
             raise
-        defaults = generation if options.sampling_defaults == "model" else files.GenerationConfig()
+        eos_ids = declared_eos_ids(sources.config, sources.generation)
+        if tokenizer and tokenizer.eos_id is not None:
+            eos_ids.add(tokenizer.eos_id)
+        defaults = sources.generation if options.sampling_defaults == "model" else GenerationConfig()
         context = ready.capacity.context_length
-        intake = Intake(tokenizer, model.config.vocab_size, context, eos_ids, defaults, options.random_seed)
-        return cls(options, config, intake, link, ready)
+        intake = Intake(tokenizer, sources.vocab_size, context, eos_ids, defaults, options.random_seed)
+        return cls(options, sources.config, intake, link, ready)
 
     async def aclose(self) -> None:
         await self._link.close()

@@ -25,7 +25,8 @@ class Footprint:
     step_token_bytes: int  # activations, for each token of the largest step
     page_bytes: int
     page_size: int
-    prefill_tokens: int  # the fewest in a step that keep the device busy
+    prefill_tokens: int  # the fewest in a step that reach the device's full speed
+    gentle_prefill_tokens: int  # the fewest that come near it
 
 
 def plan_capacity(options: Options, max_positions: int, device: Footprint) -> Capacity:
@@ -60,7 +61,9 @@ def plan_capacity(options: Options, max_positions: int, device: Footprint) -> Ca
             )
         log.warning("Serving a context of %d tokens, the longest that fits. The model's is %d.", pool_tokens, context)
         context = pool_tokens
-    return Capacity(context, device.page_size, pages, min(running, pages), prefill, not options.disable_radix_cache)
+    gentle = None if options.chunked_prefill_size else device.gentle_prefill_tokens
+    share = not options.disable_radix_cache
+    return Capacity(context, device.page_size, pages, min(running, pages), prefill, share, gentle)
 
 
 def _pool_pages(options: Options, device: Footprint, spare_bytes: int, useful: int) -> int:

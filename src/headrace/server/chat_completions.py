@@ -83,7 +83,7 @@ class ChatJob(TextJob):
         max_tokens = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         logprobs = LogprobRequest(top=request.top_logprobs or 0) if request.logprobs else None
         order = request.order(chat_prompt(service.intake, request.chat()), request.n or 1, max_tokens, logprobs)
-        super().__init__(service, request, service.intake.generations(order), order.samples)
+        super().__init__(service, request, service.intake.generations([order]), order.samples)
         if request.service_tier:
             self._header["service_tier"] = "default"
         self._sent: dict[int, tuple[int, int]] = {}

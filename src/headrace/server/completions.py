@@ -7,8 +7,9 @@ from typing import Any
 from headrace.engine.messages import LogprobRequest, Score
 from headrace.errors import InputError
 from headrace.frontend.generation import Generation, Prompt
+from headrace.frontend.intake import Intake, Order
 from headrace.frontend.job import Json
-from headrace.frontend.params import Samples, TopCount, check_batch_size, parse, split_prompts
+from headrace.frontend.params import Samples, TopCount, parse, split_prompts
 from headrace.frontend.service import Service
 from headrace.server.openai import TextJob, TextRequest, ending
 from headrace.text.detokenizer import Detokenizer
@@ -45,19 +46,17 @@ class CompletionJob(TextJob):
         elif samples > (request.n or 1):
             logprobs = LogprobRequest()  # to rank by
         prompts, _ = split_prompts("" if request.prompt is None else request.prompt, "prompt")
-        check_batch_size(len(prompts) * samples)
-        generations = []
-        for given in prompts:
-            prompt, max_tokens = (
-                intake.prompt(self._complete(given), request.add_special_tokens is not False),
-                request.max_tokens,
-            )
-            if max_tokens is None:
-                max_tokens = intake.default_max_tokens(prompt, 16, request.min_tokens)
-            generations += intake.generations(request.order(prompt, samples, max_tokens, logprobs))
+        generations = intake.generations(self._order(intake, given, samples, logprobs) for given in prompts)
         super().__init__(service, request, generations, samples)
         self._sent: dict[int, tuple[int, int]] = {}
         self._echoes: dict[int, tuple[str, list[int]]] = {}
+
+    def _order(self, intake: Intake, given: str | list[int], samples: int, logprobs: LogprobRequest | None) -> Order:
+        request, max_tokens = self._request, self._request.max_tokens
+        prompt = intake.prompt(self._complete(given), request.add_special_tokens is not False)
+        if max_tokens is None:
+            max_tokens = intake.default_max_tokens(prompt, 16, request.min_tokens)
+        return request.order(prompt, samples, max_tokens, logprobs)
 
     def _complete(self, given: str | list[int]) -> str | list[int]:
         if self._request.suffix:

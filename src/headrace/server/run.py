@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from types import FrameType
 
 import uvicorn
+import uvloop
 
 from headrace.errors import InputError
 from headrace.frontend.service import Service
+from headrace.frontend.sources import Sources, fetch_sources
 from headrace.options import Address, Options
 from headrace.server.app import build_app
 
@@ -46,7 +48,7 @@ class _Server(uvicorn.Server):
         self._loop.call_soon_threadsafe(self._stopping.set)
 
 
-async def serve(options: Options, address: Address) -> None:
+def serve(options: Options, address: Address) -> None:
     # Bound now, to fail before a long load; listening later, so that no client is kept waiting through one.
     with _explained(address):
         family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
@@ -54,14 +56,18 @@ async def serve(options: Options, address: Address) -> None:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(target)
     with listener:
-        async with contextlib.aclosing(await Service.start(options, own_process=True)) as service:
-            with _explained(address):
-                listener.listen(_BACKLOG)
-            host = f"[{address.host}]" if ":" in address.host else address.host
-            log.info("Listening on http://%s:%d", host, listener.getsockname()[1])
-            await _Server(service).serve([listener])
-            if service.failure:
-                raise service.failure
+        uvloop.run(_serve(fetch_sources(options), address, listener))
+
+
+async def _serve(sources: Sources, address: Address, listener: socket.socket) -> None:
+    async with contextlib.aclosing(await Service.start(sources, own_process=True)) as service:
+        with _explained(address):
+            listener.listen(_BACKLOG)
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        log.info("Listening on http://%s:%d", host, listener.getsockname()[1])
+        await _Server(service).serve([listener])
+        if service.failure:
+            raise service.failure
 
 
 @contextlib.contextmanager

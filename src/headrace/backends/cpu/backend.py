@@ -34,6 +34,7 @@ def footprint(model: Model, dtype: np.dtype[Any]) -> Footprint:
         page_bytes=_page_elements(model) * dtype.itemsize,
         page_size=layout.PAGE_SIZE,
         prefill_tokens=GROUP_ROWS,
+        gentle_prefill_tokens=GROUP_ROWS // 4,
     )
 
 
