@@ -73,6 +73,16 @@ def test_any_mix_gives_the_bits_of_a_lone_cold_run(alone, order, threads, chunk,
             assert [answer(result) for result in driver.run(*order)] == [wanted[spec.id] for spec in order]
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_reading_a_shared_prefix_once_gives_the_same_bits(alone, threads):
+    stem = requests()[-1].prompt
+    lengths = [590] * 9 + [520, 300, 590, 20, 590, 590, 250, 250, 510, 510, 510]
+    specs = [Submit(i, [*stem[:length], i], 12, logprobs=LogprobRequest()) for i, length in enumerate(lengths)]
+    with real_driver(alone[0], threads=threads) as driver:
+        wanted = [answer(driver.run(spec)[0]) for spec in specs]
+        assert [answer(result) for result in driver.run(*specs)] == wanted
+
+
 def test_right_guesses_save_steps(alone):
     folder, wanted = alone
     spec = requests()[2]

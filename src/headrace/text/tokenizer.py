@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template, through transformers. Safe to use from several threads."""
 
+import contextlib
 import inspect
 import json
 import os
@@ -39,6 +40,8 @@ class Tokenizer:
         self._decoders = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._bytes: dict[int, bytes] = {}
+        with contextlib.suppress(InputError):  # compiles the template now, and not in the first request
+            self.render_chat([{"role": "user", "content": ""}], True, False, None, {})
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -30,8 +30,10 @@ PIECE_ROWS = 96  # query rows (tokens x heads of a group) that share one pass ov
 PARTIAL_ROWS = 4096  # per KV head: room for the results of blocks that are computed by different threads
 PARTIAL_STATS = 16  # a partial result is the weighted values, then the top score and the total weight, padded
 
-# Some consecutive tokens of a span, against a range of blocks. `partial` is where the result goes; -1 if final.
-PIECE = np.dtype([(name, np.int64) for name in ("span", "token", "tokens", "first_block", "end_block", "partial")])
+# Some consecutive tokens of the step, against a range of one span's blocks.
+SWEEP = np.dtype([(name, np.int64) for name in ("span", "token", "tokens", "first_block", "end_block")])
+# Sweeps that one thread does in order; the first covers all their tokens. `partial` is where the result goes, or -1.
+PIECE = np.dtype([(name, np.int64) for name in ("first_sweep", "end_sweep", "partial")])
 # One kernel call of a program. It has ceil(*rows / grain) * across items, which threads claim one at a time.
 CALL = np.dtype([(name, np.int64) for name in ("function", "arguments", "rows", "grain", "across")])
 # The words through which a team's threads meet. Each has a cache line to itself, as do the counters of each call.

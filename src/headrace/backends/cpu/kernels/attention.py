@@ -36,6 +36,8 @@ _page_lists = stack(np.int64, 2 * _BLOCK_PAGES)  # where the pages of this block
 
 
 class Attend(NamedTuple):
+    sweeps: Pointer
+    sweep_count: Pointer
     pieces: Pointer
     piece_count: Pointer
     qkv: Pointer
@@ -70,37 +72,39 @@ def attend(item: int, thread: int, a: Attend) -> None:
     """An item is one piece of one KV head. Heads are outermost, so a thread finds a shared prefix in its cache."""
     head, index = divmod(item, a.piece_count[0])
     piece, stride = a.pieces[index], a.channels + PARTIAL_STATS
-    rows = piece.tokens * a.group
+    whole = a.sweeps[piece.first_sweep]
     queries = a.operands + thread * (a.most_rows * a.channels + TILE_ROWS * BLOCK)
     weights = queries + a.most_rows * a.channels
     merged = a.results + thread * (a.most_rows + TILE_ROWS) * stride
-    for row in range(rows):
-        query = a.qkv + (piece.token + row // a.group) * a.qkv_width + (head * a.group + row % a.group) * a.head_dim
+    for row in range(whole.tokens * a.group):
+        query = a.qkv + (whole.token + row // a.group) * a.qkv_width + (head * a.group + row % a.group) * a.head_dim
         _write_operand(queries, row, 0, a.channels, query, a.head_dim, 1.0)
         _clear(merged + row * stride, a.channels)
 
     path_pages = a.path_pages + thread * 3 * 2 * PAGE_SIZE * a.channels
-    first_path_page, pages = _gather_path(a, piece, head, path_pages), _page_lists()
-    for block in range(piece.first_block, piece.end_block):
-        _list_pages(a, item, block, pages)
-        for page in range(max(first_path_page, block * _BLOCK_PAGES), (block + 1) * _BLOCK_PAGES):
-            pages[page % _BLOCK_PAGES] = (
-                distance(a.pool, path_pages) + (page - first_path_page) * 2 * PAGE_SIZE * a.channels
-            )
-        if block + 1 < piece.end_block:
-            _list_pages(a, item, block + 1, pages + _BLOCK_PAGES)
-        else:  # this thread will most likely take the next item
-            _list_pages(a, item + 1, a.pieces[(item + 1) % a.piece_count[0]].first_block, pages + _BLOCK_PAGES)
-        for row in range(0, rows, TILE_ROWS):
-            height = min(TILE_ROWS, rows - row)
-            partials = merged + a.most_rows * stride
-            if piece.partial >= 0:
-                partials = a.partials + (head * PARTIAL_ROWS + piece.partial + row) * stride
-            _attend_block(a, piece.token, row, height, queries, pages, block * BLOCK, weights, partials)
-            for i in range(height if piece.partial < 0 else 0):
-                _merge(merged + (row + i) * stride, partials + i * stride, a.channels)
-    for row in range(rows if piece.partial < 0 else 0):
-        _finish(a, piece.token, head, row, merged + row * stride)
+    first_path_page, pages = _gather_path(a, whole, head, path_pages), _page_lists()
+    for number in range(piece.first_sweep, piece.end_sweep):
+        sweep = a.sweeps[number]
+        for block in range(sweep.first_block, sweep.end_block):
+            _list_pages(a, head, number, block, pages)
+            for page in range(max(first_path_page, block * _BLOCK_PAGES), (block + 1) * _BLOCK_PAGES):
+                offset = (page - first_path_page) * 2 * PAGE_SIZE * a.channels
+                pages[page % _BLOCK_PAGES] = distance(a.pool, path_pages) + offset
+            _list_pages(a, head, number, block + 1, pages + _BLOCK_PAGES)
+            row = (sweep.token - whole.token) * a.group
+            end = row + sweep.tokens * a.group
+            while row < end:
+                height = min(TILE_ROWS - row % TILE_ROWS, end - row)
+                partials = merged + a.most_rows * stride
+                if piece.partial >= 0:
+                    partials = a.partials + (head * PARTIAL_ROWS + piece.partial + row) * stride
+                is_first = end - row == sweep.tokens * a.group
+                _attend_block(a, whole.token, row, height, queries, pages, block * BLOCK, is_first, weights, partials)
+                for i in range(height if piece.partial < 0 else 0):
+                    _merge(merged + (row + i) * stride, partials + i * stride, a.channels)
+                row += height
+    for row in range(whole.tokens * a.group if piece.partial < 0 else 0):
+        _finish(a, whole.token, head, row, merged + row * stride)
 
 
 @kernel
@@ -108,13 +112,14 @@ def merge(item: int, thread: int, a: Attend) -> None:
     """Put together a piece whose blocks went to different threads."""
     head, index = divmod(item, a.piece_count[0])
     piece, stride = a.pieces[index], a.channels + PARTIAL_STATS
-    rows = piece.tokens * a.group
+    whole = a.sweeps[piece.first_sweep]
+    rows = whole.tokens * a.group
     merged = a.results + thread * (a.most_rows + TILE_ROWS) * stride
     for row in range(rows):
         _clear(merged, a.channels)
-        for block in range(piece.end_block - piece.first_block):
+        for block in range(whole.end_block - whole.first_block):
             _merge(merged, a.partials + (head * PARTIAL_ROWS + piece.partial + block * rows + row) * stride, a.channels)
-        _finish(a, piece.token, head, row, merged)
+        _finish(a, whole.token, head, row, merged)
 
 
 @kernel
@@ -126,6 +131,7 @@ def _attend_block(
     queries: Pointer,
     pages: Pointer,
     start: int,
+    prefetch: bool,
     weights: Pointer,
     partials: Pointer,
 ) -> None:
@@ -141,9 +147,9 @@ def _attend_block(
     count, start = end_page - first_page, start + first_page * PAGE_SIZE
     keys, values, offsets, scores = a.pool, a.pool + a.channels * PAGE_SIZE, a.chunk_offsets, _score_space()
     # Memory never rests: values are fetched while keys are multiplied, and the next keys while values are.
-    pace = CHUNK if row == 0 else 0
+    pace = CHUNK if prefetch else 0
     for i in range(count):
-        x, out = queries + row * a.channels, scores + i * PAGE_SIZE
+        x, out = queries + operand_at(row, 0, a.channels), scores + i * PAGE_SIZE
         product(height, x, keys + pages[i], offsets, panels, out, BLOCK, values + pages[i], offsets, pace)
     stats, scale = partials + a.channels, np.float32(a.scale * LOG2_E)
     for i in range(height):
@@ -159,10 +165,13 @@ def _attend_block(
 
 
 @kernel
-def _list_pages(a: Attend, item: int, block: int, pages: Pointer) -> None:
-    head, index = divmod(item, a.piece_count[0])
-    piece = a.pieces[index]
-    table, last = a.page_table + piece.span * a.table_width[0], a.positions[piece.token + piece.tokens - 1] // PAGE_SIZE
+def _list_pages(a: Attend, head: int, number: int, block: int, pages: Pointer) -> None:
+    """Where a sweep's block lies in the pool. The block past its last is the one that most likely comes next."""
+    if block == a.sweeps[number].end_block:
+        number = min(number + 1, a.sweep_count[0] - 1)
+        block = a.sweeps[number].first_block
+    sweep = a.sweeps[number]
+    table, last = a.page_table + sweep.span * a.table_width[0], a.positions[sweep.token + sweep.tokens - 1] // PAGE_SIZE
     for i in range(_BLOCK_PAGES):
         pages[i] = table[min(block * _BLOCK_PAGES + i, last)] * a.page_stride + head * 2 * PAGE_SIZE * a.channels
 
@@ -227,20 +236,20 @@ def _write_operand(out: Pointer, row: int, column: int, width: int, x: Pointer, 
 
 
 @kernel
-def _gather_path(a: Attend, piece: Any, head: int, path_pages: Pointer) -> int:
+def _gather_path(a: Attend, sweep: Any, head: int, path_pages: Pointer) -> int:
     """Copy a guess's last pages with its ancestors moved to their positions. Returns the first page so replaced."""
-    first_entry = a.span_cached[piece.span] - a.span_starts[piece.span]
-    position, page_elements = a.positions[piece.token], 2 * PAGE_SIZE * a.channels
-    root = first_entry + a.span_starts[piece.span + 1] - a.span_guesses[piece.span] - 1
-    if position == first_entry + piece.token or piece.end_block * BLOCK <= root:
+    first_entry = a.span_cached[sweep.span] - a.span_starts[sweep.span]
+    position, page_elements = a.positions[sweep.token], 2 * PAGE_SIZE * a.channels
+    root = first_entry + a.span_starts[sweep.span + 1] - a.span_guesses[sweep.span] - 1
+    if position == first_entry + sweep.token or sweep.end_block * BLOCK <= root:
         return 1 << 62
-    pool, table = a.pool + head * page_elements, a.page_table + piece.span * a.table_width[0]
+    pool, table = a.pool + head * page_elements, a.page_table + sweep.span * a.table_width[0]
     first_page = root // PAGE_SIZE
     for i in range(0, page_elements, LANES):
         store(path_pages + i, load(pool + table[first_page] * a.page_stride + i))
     position = root
-    for node in range(a.span_guesses[piece.span] + 1):
-        if a.ancestors[piece.token] >> np.uint64(node) & np.uint64(1):
+    for node in range(a.span_guesses[sweep.span] + 1):
+        if a.ancestors[sweep.token] >> np.uint64(node) & np.uint64(1):
             source_page, source_token = divmod(root + node, PAGE_SIZE)
             source, target = pool + table[source_page] * a.page_stride, position // PAGE_SIZE - first_page
             copy_token(source, source_token, path_pages + target * page_elements, position % PAGE_SIZE, a.channels)

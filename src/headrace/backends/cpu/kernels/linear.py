@@ -46,8 +46,9 @@ def linear(item: int, thread: int, a: Linear) -> None:
         row = first + index * TILE_ROWS
         height = min(TILE_ROWS, end - row)
         # One tile is bound by memory and just runs ahead of itself. Several share the fetching of the next panel.
-        ahead = _PREFETCH_DISTANCE if tiles == 1 else chunks * CHUNK + chunks * CHUNK * index // tiles
-        product(height, a.x + row * a.inputs, w, offsets, chunks, sums, PANEL, w + ahead, offsets, -(-CHUNK // tiles))
+        ahead = _PREFETCH_DISTANCE if tiles == 1 else chunks * CHUNK + chunks * CHUNK * (row - first) // (end - first)
+        pace = -(-CHUNK * height // (end - first))
+        product(height, a.x + row * a.inputs, w, offsets, chunks, sums, PANEL, w + ahead, offsets, pace)
         for i in range(height):
             low, high = load(sums + i * PANEL) + low_bias, load(sums + i * PANEL + LANES) + high_bias
             if a.gated:
