@@ -42,7 +42,7 @@ def report_use(server: subprocess.Popen[bytes], port: int) -> None:
     chat(port, "Tell me about rivers. " * 400, n=32, max_tokens=64, ignore_eos=True)
     info = call(port, "/server_info")
     kv_share = info["internal_states"][0]["cached_pages"] * info["page_size"] / info["max_total_num_tokens"]
-    weights, kv = info["weights_bytes"] / 1e6, kv_share * info["kv_cache_bytes"] / 1e6
+    weights, kv = sum(info["weights_bytes_per_device"]) / 1e6, kv_share * info["kv_cache_bytes"] / 1e6
     resident = sum(process.memory_info().rss for process in processes) / 1e6
     print(f"resident {resident:.0f} MB: weights {weights:.0f}, KV {kv:.0f}, the rest {resident - weights - kv:.0f}")
 

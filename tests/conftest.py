@@ -1,3 +1,11 @@
+import os
+import sys
+
+# Before torch and Triton are imported. Without --gpu, a GPU is hidden and Triton's kernels run in its interpreter.
+if "--gpu" not in sys.argv:
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
 import pytest
 import torch
 import transformers
@@ -11,6 +19,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/accelerator on the GPU")
 
 
 @pytest.fixture(scope="session")

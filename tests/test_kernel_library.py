@@ -14,7 +14,7 @@ from tests.support.servers import HEADRACE
 @pytest.mark.parametrize("isa", [isa.name for isa in supported_isas() if isa != active_isa()])
 def test_numerics_hold_on_each_other_instruction_set(isa):
     files = ["tests/test_models.py", "tests/test_same_bits.py", "tests/test_sampling.py"]
-    chosen = "odd-sizes or gemma3 or tree or llama-bf16 or race"
+    chosen = "(odd-sizes or gemma3 or tree or llama-bf16 or race) and not torch"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
     run = subprocess.run(
         command, cwd=Path(__file__).parent.parent, env=os.environ | {OVERRIDE: isa}, capture_output=True, text=True

@@ -30,6 +30,7 @@ SMALL_DEVICE = Footprint(
     step_token_bytes=250_000,
     page_bytes=32 * 131_072,
     page_size=32,
+    running_requests=256,
     prefill_tokens=192,
     gentle_prefill_tokens=48,
 )

@@ -1,45 +1,20 @@
 """On the CPU, tokens and logprobs are the same to the bit whatever the batch, chunks, cache, guesses or threads."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.engine.messages import LogprobRequest, Sampling, Submit
+from headrace.engine.messages import LogprobRequest, Submit
 from tests.support.checkpoints import VOCAB, save_model
 from tests.support.cores import knowing_drafter, real_driver
+from tests.support.workloads import requests
 
 MODELS = {
     "llama-bf16": ("llama", torch.bfloat16, {}),
     "gemma-f16": ("gemma3_text", torch.float16, {"sliding_window": 100, "sliding_window_pattern": 2, "head_dim": 24}),
     "qwen-f32": ("qwen2", torch.float32, {"num_attention_heads": 14, "hidden_size": 70}),
 }
-
-
-def requests():
-    generator = random.Random(0)
-    stem = generator.choices(range(VOCAB), k=600)
-    samplings = [
-        Sampling(),
-        Sampling(seed=1, temperature=1.0),
-        Sampling(seed=2, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01),
-        Sampling(seed=3, temperature=1.2, frequency_penalty=0.7, presence_penalty=0.4, repetition_penalty=1.3),
-        Sampling(repetition_penalty=1.5, logit_bias={5: 3.0}),
-    ]
-    return [
-        Submit(
-            id_,
-            stem[:shared] + generator.choices(range(VOCAB), k=1 + id_),
-            max_tokens=45,
-            min_tokens=30,
-            stop_ids=list(range(20)) if id_ % 3 == 0 else [],
-            sampling=samplings[id_ % len(samplings)],
-            logprobs=LogprobRequest(top=3, prompt_from=max(shared - 40, 1) if id_ % 4 == 1 else None),
-        )
-        for id_, shared in enumerate([0, 30, 31, 230, 240, 255, 490, 500, 600, 600])
-    ]
 
 
 def answer(result):

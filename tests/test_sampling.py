@@ -21,9 +21,14 @@ def folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="module", params=["cpu", "torch"])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def driver(folder):
-    with real_driver(folder) as driver:
+def driver(folder, backend):
+    with real_driver(folder, backend=backend) as driver:
         yield driver
 
 
@@ -113,12 +118,12 @@ def test_min_tokens_holds_back_a_stop_for_exactly_so_long(driver):
     assert (result.tokens.index(2), len(result.tokens), result.finish) == (5, 6, "stop")
 
 
-def test_a_request_that_meets_nan_fails_alone(tmp_path):
+def test_a_request_that_meets_nan_fails_alone(tmp_path, backend):
     file = save_model(tmp_path) / "model.safetensors"
     tensors = load_file(file)
     tensors["model.embed_tokens.weight"][13] = float("nan")
     save_file(tensors, file)
-    with real_driver(tmp_path, disable_radix_cache=True) as driver:
+    with real_driver(tmp_path, disable_radix_cache=True, backend=backend) as driver:
         (clean,) = driver.run(Submit(0, PROMPT, 3))
         poisoned, beside = driver.run(Submit(1, [13] * 40, 3), Submit(2, PROMPT, 3))
         after = driver.run(*(Submit(id_, PROMPT, 3) for id_ in range(3, 7)))  # on the pages that it left

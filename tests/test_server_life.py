@@ -100,7 +100,7 @@ def test_resident_memory_is_weights_and_kv_and_little_else(smol_server):
     page_bytes = info["kv_cache_bytes"] * info["page_size"] / info["max_total_num_tokens"]
     touched = (smol_server.state()["cached_pages"] + 64) * page_bytes
     resident = sum(p.memory_info().rss for p in (psutil.Process(smol_server.process.pid), smol_server.engine_process))
-    assert resident < info["weights_bytes"] + touched + 600e6
+    assert resident < sum(info["weights_bytes_per_device"]) + touched + 600e6
 
 
 def test_a_dead_engine_fails_open_requests_and_the_server(tiny):

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from headrace.backends.choice import is_plain_cpu
 from headrace.errors import EngineError, InputError
 from headrace.frontend.chat import Chat, chat_prompt
 from headrace.frontend.job import Json
@@ -23,10 +24,10 @@ T = TypeVar("T")
 
 
 class Engine:
-    """Takes the server's flags in snake_case. Runs in threads, so scripts need no main guard. Thread-safe."""
+    """Takes the server's flags in snake_case. Scripts need no main guard, and any thread may call it."""
 
     def __init__(self, model_path: str | os.PathLike[str] = Options.model_path, **flags: Any) -> None:
-        flags = {"log_level": "warning", "model_path": model_path} | flags
+        flags = {"model_path": model_path} | flags
         sources = fetch_sources(checked(Options, {name: _plain(value) for name, value in flags.items()}))
         self._loop = loop = asyncio.new_event_loop()
         thread = threading.Thread(target=_run_and_close, args=(loop,), name="headrace-front", daemon=True)
@@ -34,7 +35,7 @@ class Engine:
         services: list[Service] = []
         self._finalizer = weakref.finalize(self, _stop, loop, thread, services)
         try:
-            self._service = self._call(Service.start(sources, own_process=False))
+            self._service = self._call(Service.start(sources, own_process=not is_plain_cpu(sources.options)))
         except BaseException:
             self.shutdown()
             raise

@@ -11,18 +11,18 @@ from cyclopts import App, CycloptsError, Parameter
 import headrace
 from headrace.errors import EngineError, InputError
 from headrace.options import Address, Options, checked
-from headrace.workshop.bench_options import Workload
+from headrace.workshop.bench_options import OneBatch, Workload
 
 T = TypeVar("T")
 Flat = Annotated[T, Parameter(name="*")]
 
-app = App(
-    name="headrace",
-    help="Serve and run large language models.",
-    version=headrace.__version__,
-    default_parameter=Parameter(negative=()),
-    result_action="return_value",
-)
+_SETTINGS: dict[str, Any] = {
+    "version": headrace.__version__,
+    "default_parameter": Parameter(negative=()),
+    "result_action": "return_value",
+}
+app = App(name="headrace", help="Serve and run large language models.", **_SETTINGS)
+one_batch_app = App(name="python -m headrace.bench_one_batch", **_SETTINGS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,20 +56,19 @@ class Reply:
         return params
 
 
-_SERVER, _QUIET = Options(), Options(log_level="warning")
-_ADDRESS, _REPLY, _WORKLOAD = Address(), Reply(), Workload()
+_OPTIONS, _ADDRESS, _REPLY, _WORKLOAD, _ONE_BATCH = Options(), Address(), Reply(), Workload(), OneBatch()
 
 
 @app.command
-def serve(options: Flat[Options] = _SERVER, *, address: Flat[Address] = _ADDRESS) -> None:
+def serve(options: Flat[Options] = _OPTIONS, *, address: Flat[Address] = _ADDRESS) -> None:
     """Serve a model over HTTP, with OpenAI's and SGLang's routes."""
     from headrace.server import run
 
-    run.serve(_checked(options), _checked(address))
+    run.serve(_talkative(options), _checked(address))
 
 
 @app.command
-def generate(prompt: str, /, *, reply: Flat[Reply] = _REPLY, options: Flat[Options] = _QUIET) -> None:
+def generate(prompt: str, /, *, reply: Flat[Reply] = _REPLY, options: Flat[Options] = _OPTIONS) -> None:
     """Answer one prompt, through the model's chat template.
 
     Parameters
@@ -83,7 +82,7 @@ def generate(prompt: str, /, *, reply: Flat[Reply] = _REPLY, options: Flat[Optio
 
 
 @app.command
-def chat(options: Flat[Options] = _QUIET, *, reply: Flat[Reply] = _REPLY) -> None:
+def chat(options: Flat[Options] = _OPTIONS, *, reply: Flat[Reply] = _REPLY) -> None:
     """Chat with a model in the terminal."""
     from headrace.conversation import converse
 
@@ -98,15 +97,28 @@ def bench(workload: Flat[Workload] = _WORKLOAD) -> None:
     run(_checked(workload))
 
 
+@one_batch_app.default
+def one_batch(options: Flat[Options] = _OPTIONS, *, plan: Flat[OneBatch] = _ONE_BATCH) -> None:
+    """Time the model on fixed batches, with no scheduler, or check its logits."""
+    from headrace.workshop.one_batch import run
+
+    run(_talkative(options), _checked(plan))
+
+
 def _checked(options: T) -> T:
     return checked(type(options), vars(options))
 
 
-def main() -> None:
-    # This process only handles text. If transformers finds torch, it spends a second and 230 MB importing it.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+def _talkative(options: Options) -> Options:
+    return _checked(dataclasses.replace(options, log_level=options.log_level or "info"))
+
+
+def main(command: App = app) -> None:
+    if command is app:
+        # This process only handles text. If transformers finds torch, it spends a second and 230 MB importing it.
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        app(print_error=False, exit_on_error=False)
+        command(print_error=False, exit_on_error=False)
     except (CycloptsError, InputError, EngineError) as error:
         print("headrace:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(1 if isinstance(error, EngineError) else 2)

@@ -13,6 +13,8 @@ from headrace.errors import InputError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Processes = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 T = TypeVar("T")
 
 
@@ -45,8 +47,30 @@ class Options:
     """The most prompt tokens in one step; -1 for a whole context."""
     disable_radix_cache: bool = False
     """Compute every prompt from its start."""
-    threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
-    """CPU threads. By default one for each physical core that this process may use."""
+    backend: Literal["auto", "cpu", "torch"] = "auto"
+    """`auto` takes torch where there is a GPU or another flag needs it."""
+    device: str | None = None
+    """cpu, cuda, or any other of PyTorch's. By default a GPU if there is one."""
+    kernels: Literal["auto", "triton", "plain"] = "auto"
+    """Of the torch back end: Triton's on CUDA, and otherwise plain PyTorch."""
+    disable_cuda_graph: Annotated[bool, Parameter(alias="--enforce-eager")] = False
+    """Launch every kernel from Python, which is slower."""
+    base_gpu_id: Natural = 0
+    """The first of the GPUs to use."""
+    tp_size: Annotated[Processes, Parameter(alias=["--tp", "--tensor-parallel-size"])] = 1
+    """Split the model over so many devices, on all machines together."""
+    dp_size: Annotated[Processes, Parameter(alias=["--dp", "--data-parallel-size"])] = 1
+    """Run so many replicas on this machine, behind one port."""
+    nnodes: Positive = 1
+    """The number of machines. Start each with the same flags but for --node-rank."""
+    node_rank: Natural = 0
+    """This machine's place among them. The first takes the requests."""
+    dist_init_addr: Annotated[str | None, Parameter(alias="--nccl-init-addr")] = None
+    """HOST:PORT on the first machine, where the ranks meet."""
+    watchdog_timeout: Annotated[float, msgspec.Meta(ge=3, le=1e6)] = 300.0
+    """Seconds that a rank waits for the others before all are stopped."""
+    threads: Processes | None = None
+    """CPU threads of each engine process. By default they share the physical cores that may be used."""
     sampling_defaults: Literal["model", "openai"] = "model"
     """Where unset sampling fields come from: the checkpoint's generation_config.json, or OpenAI's defaults."""
     random_seed: int | None = None
@@ -55,8 +79,8 @@ class Options:
     """The model's name in replies. By default its path."""
     incremental_streaming_output: bool = False
     """Native streams carry only what is new in each frame, not everything so far."""
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least severe messages to print."""
+    log_level: Literal["debug", "info", "warning", "error"] | None = None
+    """The least severe messages to print. By default info for a server, and otherwise warning."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,4 +103,5 @@ def checked(kind: type[T], values: dict[str, Any]) -> T:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
         reason, _, name = str(error).rstrip("`").partition(" - at `$.")
+        name = name.partition("[")[0]
         raise InputError(f"--{name.replace('_', '-')} cannot be {values[name]!r}. {reason}.") from None

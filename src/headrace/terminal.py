@@ -10,12 +10,12 @@ _QUIET_SECONDS = 0.75  # work that ends sooner shows nothing
 _LINE_SECONDS = 5.0
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str | None) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("headrace")
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(level.upper())
+    logger.setLevel((level or "warning").upper())
 
 
 @contextlib.contextmanager

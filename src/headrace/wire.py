@@ -8,6 +8,7 @@ import msgspec
 from headrace.engine.messages import Abort, Inspect, Outputs, State, Submit
 from headrace.engine.scheduler import Capacity
 from headrace.options import Options
+from headrace.placement import Placement
 
 M = TypeVar("M")
 
@@ -15,11 +16,16 @@ M = TypeVar("M")
 class Start(msgspec.Struct, tag=True):
     options: Options
     folder: str
+    placement: Placement
 
 
 class Ready(msgspec.Struct, tag=True):
     capacity: Capacity
     facts: dict[str, Any]  # what the back end chose, for /server_info
+
+
+class Dismissed(msgspec.Struct, tag=True):
+    """A following rank's last word: rank 0 has stopped in good order."""
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -28,7 +34,7 @@ class Failed(msgspec.Struct, tag=True):
 
 
 ToEngine = Start | Submit | Abort | Inspect
-FromEngine = Ready | Failed | Outputs | State
+FromEngine = Ready | Dismissed | Failed | Outputs | State
 
 
 def frame(messages: Sequence[msgspec.Struct]) -> bytes:

@@ -1,37 +1,42 @@
-"""The engine's side of the socket: load the model, then turn the loop until the front end goes away.
+"""The engine's side of the socket: load the model, then turn the loop, or follow rank 0, until the front end leaves.
 
-A server runs this as a process, and `headrace.Engine` as a thread.
+A server runs this as one process for each rank. `headrace.Engine` on the CPU back end runs it as a thread.
 """
 
 import contextlib
 import logging
+import os
+import select
 import socket
 import sys
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import numpy as np
 
-from headrace import host
-from headrace.backends.cpu.backend import CpuBackend, footprint
-from headrace.backends.cpu.isa import active_isa
+from headrace.backends.choice import open_backend
+from headrace.backends.setup import IDLE_SECONDS, Opened, Setup
 from headrace.checkpoint.folder import parse_object, read_config
 from headrace.checkpoint.tensors import DummyTensors, Safetensors, TensorSource, dtype_named
 from headrace.engine.core import Core
 from headrace.engine.messages import Abort, Inspect, Outputs, Submit
-from headrace.engine.step import Backend
-from headrace.errors import InputError
+from headrace.errors import EngineError, InputError
 from headrace.models import build_model
 from headrace.options import Options
-from headrace.plan.memory import describe, plan_capacity
+from headrace.placement import ALONE, Placement
 from headrace.terminal import configure_logging
-from headrace.wire import Failed, Reader, Ready, Start, ToEngine, frame
+from headrace.wire import Dismissed, Failed, Reader, Ready, Start, ToEngine, frame
 
 log = logging.getLogger("headrace.worker")
 
+_ORPHAN_SECONDS = 3.0  # for rank 0 to dismiss the others
 
-def load(options: Options, folder: Path) -> tuple[Backend, Ready]:
+
+def load(
+    options: Options, folder: Path, placement: Placement = ALONE, give_up: Callable[[str], None] = log.error
+) -> Opened:
     config = read_config(folder, parse_object(options.json_model_override_args, "--json-model-override-args"))
     model = build_model(config)
     source: TensorSource
@@ -39,21 +44,8 @@ def load(options: Options, folder: Path) -> tuple[Backend, Ready]:
         source = DummyTensors(dtype_named(config.get("torch_dtype") or config.get("dtype") or "bfloat16"))
     else:
         source = Safetensors(folder, model)
-    dtype: np.dtype[Any] = source.dtype if options.dtype == "auto" else dtype_named(options.dtype)
-    device = footprint(model, dtype)
-    capacity = plan_capacity(options, model.max_positions, device)
-    threads, isa = options.threads or host.usable_cores(), active_isa().name
-    log.info("Loading %s in %s on %d CPU threads (%s).", options.model_path, dtype, threads, isa)
-    log.info("%s", describe(capacity, device))
-    facts = {
-        "device": "cpu",
-        "cpu_isa": isa,
-        "threads": threads,
-        "dtype": str(dtype),
-        "weights_bytes": device.weights_bytes,
-        "kv_cache_bytes": capacity.pages * device.page_bytes,
-    }
-    return CpuBackend(model, source, dtype, capacity, threads), Ready(capacity, facts)
+    dtype = source.dtype if options.dtype == "auto" else dtype_named(options.dtype)
+    return open_backend(Setup(options, placement, model, source, dtype, give_up))
 
 
 class _Peer:
@@ -64,38 +56,69 @@ class _Peer:
     def send(self, message: msgspec.Struct) -> None:
         self._connection.sendall(frame([message]))
 
-    def receive(self, wait: bool) -> list[ToEngine]:
+    def wait(self, seconds: float | None = None) -> None:
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        poller.poll(seconds and 1000 * seconds)
+
+    def receive(self) -> list[ToEngine]:
+        """What has arrived. Raises EOFError once the front end has gone."""
         messages: list[ToEngine] = []
         with contextlib.suppress(BlockingIOError):
-            while data := self._connection.recv(1 << 16, 0 if wait and not messages else socket.MSG_DONTWAIT):
-                messages += self._reader.feed(data)
-            raise ConnectionResetError
+            with contextlib.suppress(ConnectionError):
+                while data := self._connection.recv(1 << 16, socket.MSG_DONTWAIT):
+                    messages += self._reader.feed(data)
+            raise EOFError
         return messages
+
+    def give_up(self, reason: str) -> None:
+        with contextlib.suppress(OSError):
+            self.send(Failed(reason, is_input_error=False))
+        os._exit(1)
 
 
 def serve(connection: socket.socket) -> None:
     peer = _Peer(connection)
     with connection, contextlib.suppress(ConnectionError):
         try:
-            (start,) = peer.receive(wait=True)
-            assert isinstance(start, Start)
-            configure_logging(start.options.log_level)
-            backend, ready = load(start.options, Path(start.folder))
-            with contextlib.closing(backend):
-                peer.send(ready)
-                _loop(Core(backend, ready.capacity, lambda outputs: peer.send(Outputs(outputs))), peer)
-        except ConnectionError:
-            raise
-        except InputError as error:
-            peer.send(Failed(str(error), is_input_error=True))
+            _run(peer)
+        except (EOFError, ConnectionError):
+            pass
+        except (InputError, EngineError) as error:
+            peer.send(Failed(str(error), isinstance(error, InputError)))
         except Exception as error:
             log.exception("The engine failed.")
-            peer.send(Failed(f"The engine failed: {error!r}", is_input_error=False))
+            peer.send(Failed(f"The engine failed: {' '.join(repr(error).split())[:300]}", is_input_error=False))
 
 
-def _loop(core: Core, peer: _Peer) -> None:
+def _run(peer: _Peer) -> None:
+    while not (messages := peer.receive()):
+        peer.wait()
+    (start,) = messages
+    assert isinstance(start, Start)
+    configure_logging(start.options.log_level)
+    opened = load(start.options, Path(start.folder), start.placement, peer.give_up)
+    with contextlib.closing(opened.backend):
+        peer.send(Ready(opened.capacity, opened.facts))
+        if opened.ranks and start.placement.rank:
+            opened.ranks.follow()
+            peer.send(Dismissed())
+            return
+        with contextlib.suppress(EOFError):
+            _lead(opened, peer)
+        if opened.ranks:
+            opened.ranks.dismiss()
+
+
+def _lead(opened: Opened, peer: _Peer) -> None:
+    core = Core(opened.backend, opened.capacity, lambda outputs: peer.send(Outputs(outputs)))
     while True:
-        for message in peer.receive(wait=not core.busy):
+        if not core.busy and opened.ranks:
+            opened.ranks.keep_in_touch()
+            peer.wait(IDLE_SECONDS)
+        elif not core.busy:
+            peer.wait()
+        for message in peer.receive():
             match message:
                 case Submit():
                     core.submit(message)
@@ -108,5 +131,16 @@ def _loop(core: Core, peer: _Peer) -> None:
         core.turn()
 
 
+def _exit_when_orphaned(descriptor: int) -> None:
+    """Loading, or waiting for other ranks, would not notice that the front end has gone."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLHUP)
+    poller.poll()
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_exit_when_orphaned, args=(os.dup(int(sys.argv[1])),), daemon=True).start()
     serve(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)  # tearing down collectives can wait for ever on ranks that have gone

@@ -3,7 +3,6 @@
 import contextlib
 import random
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from headrace.engine.core import Core
 from headrace.engine.messages import Output
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import Samples
+from headrace.frontend.sources import fetch_sources
 from headrace.options import Options
-from headrace.worker import load
+from headrace.workshop.lockstep import leading
 
 FAKE_VOCAB = 4
 
@@ -58,9 +58,8 @@ class Driver:
 
 @contextlib.contextmanager
 def real_driver(folder, drafter=None, **flags):
-    backend, ready = load(Options(str(folder), **flags), Path(folder))
-    with contextlib.closing(backend):
-        yield Driver(backend, ready.capacity, drafter)
+    with leading(fetch_sources(Options(str(folder), **flags))) as opened:
+        yield Driver(opened.backend, opened.capacity, drafter)
 
 
 def fake_driver(drafter=None, **sizes):

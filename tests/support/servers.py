@@ -6,10 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
 
 import httpx
-import openai
 import psutil
 
 HEADRACE = [sys.executable, "-m", "headrace"]
@@ -30,7 +30,12 @@ class Server:
         assert process.poll() is None, self.log
         self.url = re.search(r"Listening on (\S+)", self.log)[1]
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def openai(self):
+        import openai  # here, so that the GPU tests run where it is not installed
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     @property
     def log(self):
@@ -52,11 +57,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
+def serving(model, *flags, launcher=HEADRACE):
     with tempfile.NamedTemporaryFile() as log:
-        command = [*HEADRACE, "serve", str(model), "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
+        command = [*launcher, "serve", str(model), "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
         with subprocess.Popen(command, stderr=log) as process:
             try:
                 yield Server(process, Path(log.name))
             finally:
+                if launcher is not HEADRACE:  # it has children of its own to end
+                    process.terminate()
+                    process.wait(60)
                 process.kill()

@@ -1,24 +1,25 @@
 """A loaded model, as every interface sees it."""
 
 import asyncio
-import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self
 
 import msgspec
 
 import headrace
 from headrace.checkpoint.folder import GenerationConfig, declared_eos_ids
-from headrace.engine.messages import Abort, Output
-from headrace.errors import EngineError
+from headrace.engine.messages import Abort, Output, State, Submit
+from headrace.errors import EngineError, InputError
+from headrace.frontend.engines import Engines
 from headrace.frontend.generation import Generation
 from headrace.frontend.intake import Intake
-from headrace.frontend.link import Link
+from headrace.frontend.router import Router
 from headrace.frontend.sources import Sources
-from headrace.options import Options
+from headrace.placement import leads
 from headrace.text.tokenizer import Tokenizer
-from headrace.wire import Ready, Start
+from headrace.wire import Ready
 
 
 class _Mailbox:
@@ -30,27 +31,30 @@ class _Mailbox:
 
 
 class Service:
-    def __init__(self, options: Options, config: dict[str, Any], intake: Intake, link: Link, ready: Ready) -> None:
-        self.options, self.intake = options, intake
-        self.name = options.served_model_name or options.model_path
-        self.numerics = f"{ready.facts['cpu_isa']}-{ready.facts['dtype']}"  # seeded output repeats while this does
-        self.stopped = asyncio.Event()
-        self._config, self._link, self._ready = config, link, ready
+    def __init__(self, sources: Sources, intake: Intake, engines: Engines, ready: Ready) -> None:
+        self.options, self.intake, self.stopped = sources.options, intake, engines.ended
+        self.name = self.options.served_model_name or self.options.model_path
+        self.numerics = "-".join(ready.facts[name] for name in ("device", "kernels", "dtype"))
+        self._config, self._engines, self._ready = sources.config, engines, ready
+        self._replicas = engines.leaders
+        self._router = Router(len(self._replicas), ready.capacity.pages * ready.capacity.page_size)
         self._open: dict[int, tuple[Generation, int, _Mailbox]] = {}
-        link.on_output, link.on_failure = self._deliver, self._fail
+        engines.on_output, engines.on_end = self._deliver, self._wake_all
 
     @classmethod
     async def start(cls, sources: Sources, own_process: bool) -> Self:
-        """Load the tokenizer here while the engine loads the weights."""
-        options, link, loading = sources.options, Link(own_process), None
+        """Load the tokenizer here while the engines load the weights."""
+        options = sources.options
+        if not leads(options):
+            raise InputError("Only the first machine takes requests. On the others, run `headrace serve`.")
+        engines = Engines(sources)
         try:
-            loading = await link.start(Start(options, str(sources.folder)))
+            await engines.start(own_process)
             tokenizer = Tokenizer(sources.tokenizer_folder) if sources.tokenizer_folder else None
-            ready = await loading
+            # Replicas may find different amounts of memory free, and a request must fit whichever it goes to.
+            ready = min(await engines.ready(), key=lambda ready: ready.capacity.context_length)
         except BaseException:
-            if loading:
-                loading.cancel()
-            await link.close()
+            await engines.aclose()
             raise
         eos_ids = declared_eos_ids(sources.config, sources.generation)
         if tokenizer and tokenizer.eos_id is not None:
@@ -58,19 +62,21 @@ class Service:
         defaults = sources.generation if options.sampling_defaults == "model" else GenerationConfig()
         context = ready.capacity.context_length
         intake = Intake(tokenizer, sources.vocab_size, context, eos_ids, defaults, options.random_seed)
-        return cls(options, sources.config, intake, link, ready)
+        return cls(sources, intake, engines, ready)
 
     async def aclose(self) -> None:
-        await self._link.close()
+        await self._engines.aclose()
 
     @property
     def failure(self) -> Exception | None:
-        return self._link.failure
+        return self._engines.failure
 
     async def run(self, generations: Sequence[Generation]) -> AsyncGenerator[int]:
         """Yield a generation's index whenever it has news, until it is finished. Closing this aborts the rest."""
         mailbox, unfinished = _Mailbox(), len(generations)
-        self._link.send([generation.spec for generation in generations])
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        self._send((self._router.assign(generation.spec), generation.spec) for generation in generations)
         self._open |= {generation.spec.id: (generation, index, mailbox) for index, generation in enumerate(generations)}
         try:
             while unfinished:
@@ -85,14 +91,18 @@ class Service:
                 if self.failure and unfinished and not mailbox.changed:
                     raise self.failure.with_traceback(None)
         finally:
-            self._abort([generation.spec.id for generation in generations if self._open.pop(generation.spec.id, None)])
+            unwanted = [generation.spec.id for generation in generations if generation.spec.id in self._open]
+            self._abort(unwanted)
+            for id_ in unwanted:
+                self._close(id_)
 
     def abort(self, name: str | None) -> None:
         """End the requests of this name, or all. Their callers get what there is so far."""
         self._abort([id_ for id_, (generation, _, _) in self._open.items() if name in (None, generation.name)])
 
     async def flush_cache(self) -> None:
-        await self._link.inspect(flush_cache=True)
+        self._router.forget()
+        await self._inspect(flush_cache=True)
 
     def model_info(self) -> dict[str, Any]:
         return {
@@ -113,21 +123,33 @@ class Service:
             **self._ready.facts,
             "status": "ready",
             "version": headrace.__version__,
-            "tp_size": 1,
-            "dp_size": 1,
             "context_length": capacity.context_length,
             "max_req_input_len": capacity.context_length - 1,
             "page_size": capacity.page_size,
             "max_total_num_tokens": capacity.pages * capacity.page_size,
             "max_running_requests": capacity.max_running_requests,
             "chunked_prefill_size": capacity.prefill_tokens,
-            "internal_states": [msgspec.structs.asdict(await self._link.inspect())],
+            "internal_states": [msgspec.structs.asdict(state) for state in await self._inspect()],
         }
 
+    async def _inspect(self, flush_cache: bool = False) -> list[State]:
+        return await asyncio.gather(*(replica.inspect(flush_cache) for replica in self._replicas))
+
+    def _send(self, messages: Iterable[tuple[int, Submit | Abort]]) -> None:
+        """One frame for each replica, so that what arrives together is scheduled together."""
+        frames = defaultdict(list)
+        for replica, message in messages:
+            frames[replica].append(message)
+        for replica, frame in frames.items():
+            self._replicas[replica].send(frame)
+
     def _abort(self, ids: list[int]) -> None:
-        if ids:
-            with contextlib.suppress(EngineError):
-                self._link.send([Abort(id_) for id_ in ids])
+        if not self.failure:
+            self._send((self._router.replica_of(id_), Abort(id_)) for id_ in ids)
+
+    def _close(self, id_: int) -> None:
+        del self._open[id_]
+        self._router.release(id_)
 
     def _deliver(self, output: Output) -> None:
         if output.id not in self._open:
@@ -135,13 +157,12 @@ class Service:
         generation, index, mailbox = self._open[output.id]
         generation.feed(output)
         if generation.finish:
-            del self._open[output.id]
             if not output.finish:  # a stop string, which the engine knows nothing of
                 self._abort([output.id])
+            self._close(output.id)
         mailbox.changed[index] = None
         mailbox.bell.set()
 
-    def _fail(self, error: Exception) -> None:
-        self.stopped.set()
+    def _wake_all(self) -> None:
         for _, _, mailbox in self._open.values():
             mailbox.bell.set()

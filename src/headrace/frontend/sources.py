@@ -8,6 +8,7 @@ from headrace.checkpoint.folder import GenerationConfig, parse_object, read_conf
 from headrace.checkpoint.hub import fetch_settings, fetch_weights
 from headrace.models import build_model
 from headrace.options import Options
+from headrace.placement import place
 from headrace.terminal import configure_logging
 
 
@@ -24,6 +25,7 @@ class Sources:
 def fetch_sources(options: Options) -> Sources:
     """Blocks, so that Ctrl-C stops a download at once."""
     configure_logging(options.log_level)
+    place(options, Path())  # refuses flags that contradict each other before anything is downloaded
     overrides = parse_object(options.json_model_override_args, "--json-model-override-args")
     own_tokenizer = not (options.skip_tokenizer_init or options.tokenizer_path)
     folder = fetch_settings(options.model_path, with_tokenizer=own_tokenizer)

@@ -27,6 +27,7 @@ class Attention:
     rope: Rope
     window: int | None  # a token sees this many positions, its own included
     norm_eps: float  # for the query and key norms, where there are any
+    score_cap: float | None = None  # scaled scores are squeezed into (-cap, cap) by tanh
 
 
 class Ops(Protocol):

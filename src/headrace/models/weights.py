@@ -4,10 +4,9 @@ It drives the loader, dummy weights and the memory plan, so the three cannot dis
 """
 
 import enum
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 W = TypeVar("W")
 V = TypeVar("V")
@@ -52,9 +51,6 @@ class Weight:
     def stored(self) -> tuple[Stored, ...]:
         return self.parts + self.biases
 
-    def nbytes(self, matrix_itemsize: int) -> int:
-        return sum(math.prod(part.shape) * (matrix_itemsize if len(part.axes) > 1 else 4) for part in self.stored)
-
 
 def linear(modules: dict[str, Axis], inputs: Axis, bias: bool = False, role: Role = Role.MATRIX) -> Weight:
     """Fuse the linear modules that read one input, given as {module name: its outputs}."""
@@ -76,6 +72,11 @@ class Table(Generic[W]):
 
     def distinct(self) -> Iterator[W]:
         return iter(dict.fromkeys(weight for group in (self.outer, *self.layers) for weight in group.values()))
+
+    def nbytes(self, arrays_of: Callable[[W], Iterable[Any]]) -> int:
+        """Of a back end's live arrays, with a tied one counted once."""
+        values = {id(value): value for group in (self.outer, *self.layers) for value in group.values()}.values()
+        return sum(array.nbytes for value in values for array in arrays_of(value) if array is not None)
 
     def map(self, convert: Callable[[W], V]) -> "Table[V]":
         outer, *layers = ({name: convert(w) for name, w in group.items()} for group in (self.outer, *self.layers))

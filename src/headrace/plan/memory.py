@@ -10,8 +10,6 @@ from headrace.options import Options
 
 log = logging.getLogger(__name__)
 
-DEFAULT_RUNNING_REQUESTS = 256
-
 
 @dataclass(frozen=True)
 class Footprint:
@@ -25,6 +23,7 @@ class Footprint:
     step_token_bytes: int  # activations, for each token of the largest step
     page_bytes: int
     page_size: int
+    running_requests: int  # past which a step gains no more speed
     prefill_tokens: int  # the fewest in a step that reach the device's full speed
     gentle_prefill_tokens: int  # the fewest that come near it
 
@@ -36,7 +35,7 @@ def plan_capacity(options: Options, max_positions: int, device: Footprint) -> Ca
             f"--context-length {context} is more than the model's {max_positions} positions. Use that or less, or "
             "raise max_position_embeddings with --json-model-override-args."
         )
-    running = options.max_running_requests or DEFAULT_RUNNING_REQUESTS
+    running = options.max_running_requests or device.running_requests
     prefill = context if options.chunked_prefill_size == -1 else options.chunked_prefill_size or device.prefill_tokens
     spare_bytes = device.free_bytes - device.weights_bytes - device.fixed_bytes
     if spare_bytes < device.page_bytes:

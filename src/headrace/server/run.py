@@ -12,9 +12,11 @@ import uvicorn
 import uvloop
 
 from headrace.errors import InputError
+from headrace.frontend.engines import Engines
 from headrace.frontend.service import Service
 from headrace.frontend.sources import Sources, fetch_sources
 from headrace.options import Address, Options
+from headrace.placement import leads
 from headrace.server.app import build_app
 
 log = logging.getLogger(__name__)
@@ -37,11 +39,13 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         super().__init__(config)
-        self._loop, self._stopping = asyncio.get_running_loop(), service.stopped
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
+        self._service = service
 
     async def main_loop(self) -> None:
         log.info("The server is fired up and ready to roll!")
-        await self._stopping.wait()
+        reasons = [asyncio.ensure_future(event.wait()) for event in (self._stopping, self._service.stopped)]
+        await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.force_exit, self.should_exit = self.should_exit, True  # a second signal does not wait for open requests
@@ -49,6 +53,9 @@ class _Server(uvicorn.Server):
 
 
 def serve(options: Options, address: Address) -> None:
+    if not leads(options):
+        asyncio.run(Engines(fetch_sources(options)).follow())
+        return
     # Bound now, to fail before a long load; listening later, so that no client is kept waiting through one.
     with _explained(address):
         family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]

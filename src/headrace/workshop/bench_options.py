@@ -1,4 +1,4 @@
-"""The options of `headrace bench`."""
+"""The options of `headrace bench` and `bench_one_batch`."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import msgspec
 from cyclopts import Parameter
 
 from headrace.options import Positive
+
+Sizes = Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1), Parameter(consume_multiple=True)]
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,25 @@ class Workload:
     """Repeats the prompts and arrivals. By default they are new, so that an earlier run's cache is no help."""
     json: bool = False
     """Print the figures as JSON."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneBatch:
+    """Every combination of the three lists is run."""
+
+    batch_size: Sizes = (1,)
+    """Requests in the batch."""
+    input_len: Sizes = (1024,)
+    """Prompt tokens of each."""
+    output_len: Sizes = (16,)
+    """New tokens of each."""
+    run_name: str = "default"
+    """A label for the result rows."""
+    result_filename: str = "result.jsonl"
+    """Rows are appended here; empty for nowhere."""
+    correct: Annotated[bool, Parameter(alias="--correctness-test")] = False
+    """Compare logits instead of timing: with transformers, or for dummy weights with one rank and other chunks."""
+    cut_len: Positive = 4
+    """With --correct, prompts are prefilled in two parts, the first this long."""
+    tolerance: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    """With --correct, the largest error allowed, relative to the logits' spread. By default it follows the dtype."""

@@ -1,5 +1,6 @@
 """The CPU back end: the model traced once into a program, over one pool of KV pages."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -7,32 +8,59 @@ import numpy as np
 from headrace import host
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.inputs import SLICE_ROWS, StepInputs
+from headrace.backends.cpu.isa import active_isa
 from headrace.backends.cpu.ops import GROUP_ROWS, STORE_KERNEL, CpuOps, LayerKV
 from headrace.backends.cpu.program import Argument, Call, Team, counter
-from headrace.backends.cpu.weights import load_weights
+from headrace.backends.cpu.weights import live_bytes, load_weights
+from headrace.backends.setup import Opened, Setup
 from headrace.checkpoint.tensors import TensorSource
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import DRAW, EDIT, Draws, Ints, Samples, Step
 from headrace.models.base import Model
-from headrace.plan.memory import Footprint
+from headrace.models.sharding import Shard
+from headrace.plan.memory import Footprint, describe, plan_capacity
+
+log = logging.getLogger(__name__)
 
 _INTERPRETER_BYTES = 300 << 20  # the libraries and the tokenizer, which load beside the weights
 _NO_INTS = np.empty(0, np.int32)
 
 
-def footprint(model: Model, dtype: np.dtype[Any]) -> Footprint:
+def open_cpu(setup: Setup) -> Opened:
+    options, model, dtype, isa = setup.options, setup.model, setup.dtype, active_isa().name
+    footprint = _footprint(model, dtype, setup.placement.local_count)
+    capacity = plan_capacity(options, model.max_positions, footprint)
+    log.info("Loading %s in %s on %d CPU threads (%s).", options.model_path, dtype, setup.threads, isa)
+    log.info("%s", describe(capacity, footprint))
+    backend = CpuBackend(model, setup.source, dtype, capacity, setup.threads)
+    facts = {
+        "backend": "cpu",
+        "device": "cpu",
+        "device_name": "cpu",
+        "kernels": isa,
+        "dtype": str(dtype),
+        "threads": setup.threads,
+        "cuda_graphs": False,
+        "weights_bytes_per_device": [backend.weights_bytes],
+        "kv_cache_bytes": capacity.pages * footprint.page_bytes,
+    }
+    return Opened(backend, capacity, facts)
+
+
+def _footprint(model: Model, dtype: np.dtype[Any], processes: int) -> Footprint:
     config = model.config
     heads = (config.num_attention_heads + config.kv_heads) * layout.padded(config.head_size)
     partials = config.kv_heads * layout.PARTIAL_ROWS * (layout.padded(config.head_size) + layout.PARTIAL_STATS)
     return Footprint(
-        total_bytes=host.total_memory_bytes(),
-        free_bytes=host.available_memory_bytes(),
+        total_bytes=host.total_memory_bytes() // processes,
+        free_bytes=host.available_memory_bytes() // processes,
         kv_share=0.7,
-        weights_bytes=sum(weight.nbytes(dtype.itemsize) for weight in model.table.distinct()),
+        weights_bytes=sum(Shard(config).nbytes(weight, dtype.itemsize) for weight in model.table.distinct()),
         fixed_bytes=_INTERPRETER_BYTES + 4 * (SLICE_ROWS * config.vocab_size + len(set(model.attentions)) * partials),
         step_token_bytes=4 * (4 * config.hidden_size + 4 * heads + 2 * config.intermediate_size),
         page_bytes=_page_elements(model) * dtype.itemsize,
         page_size=layout.PAGE_SIZE,
+        running_requests=256,
         prefill_tokens=GROUP_ROWS,
         gentle_prefill_tokens=GROUP_ROWS // 4,
     )
@@ -49,6 +77,7 @@ class CpuBackend:
         assert capacity.page_size == layout.PAGE_SIZE
         config, layers = model.config, len(model.attentions)
         weights = load_weights(model.table, source, dtype, threads)
+        self.weights_bytes = live_bytes(weights)
         page_stride = _page_elements(model)
         pool = layout.zeros(capacity.pages * page_stride, dtype)
         layer_stride = config.kv_heads * layout.head_elements(config.head_size)

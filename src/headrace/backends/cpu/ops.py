@@ -101,6 +101,7 @@ class CpuOps:
         query_scale: Floats | None = None,
         key_scale: Floats | None = None,
     ) -> tuple[Tensor, LayerKV]:
+        assert spec.score_cap is None, "no family that this back end runs has one"
         pool: dict[str, Any] = {"pool": kv.pool, "page_stride": kv.page_stride}
         self._by_rows(
             STORE_KERNEL,

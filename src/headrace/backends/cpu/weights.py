@@ -52,6 +52,10 @@ def load_weights(table: Table[Weight], source: TensorSource, dtype: np.dtype[Any
     return table.map(loaded.__getitem__)
 
 
+def live_bytes(weights: Table[Loaded]) -> int:
+    return weights.nbytes(lambda value: (value.panels, value.bias) if isinstance(value, Matrix) else (value,))
+
+
 def _outputs(weight: Weight) -> int:
     return weight.parts[0].shape[0] if weight.role is Role.GATED else sum(part.shape[0] for part in weight.parts)
 

@@ -1,0 +1,113 @@
+"""One rank of the torch back end."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.backends.torch.arrays import upload
+from headrace.backends.torch.card import FEW_ROWS, Card
+from headrace.backends.torch.graphs import Graphs
+from headrace.backends.torch.plain import PAGE_SIZE, PlainOps, StepTensors
+from headrace.backends.torch.sampling import Chooser, choose_plainly, sample_rows
+from headrace.backends.torch.weights import Loaded
+from headrace.engine.scheduler import Capacity
+from headrace.engine.step import DRAW, EDIT, Draws, Ints, Samples, Step
+from headrace.models.base import Model
+from headrace.models.sharding import Shard
+from headrace.models.weights import Table
+
+
+def slice_rows(vocab_size: int, device: torch.device) -> int:
+    """Logits are taken so many rows at a time, however many a step needs."""
+    return max((1 << 27 if device.type == "cuda" else 1 << 22) // vocab_size // 64 * 64, 64)
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        model: Model,
+        weights: Table[Loaded],
+        shard: Shard,
+        capacity: Capacity,
+        dtype: torch.dtype,
+        device: torch.device,
+        card: Card | None,
+    ) -> None:
+        """With no `card`, the ops are the plain ones."""
+        assert capacity.page_size == PAGE_SIZE
+        self._model, self._weights, self._capacity, self._device = model, weights, capacity, device
+        spec = model.attentions[0]
+        shape = len(model.attentions), capacity.pages * PAGE_SIZE, shard.attention(spec).kv_heads, 2, spec.head_dim
+        self._pool = torch.empty(shape, dtype=dtype, device=device)  # no slot is read before it is written
+        self._kv = self._pool.unbind()
+        self._slice_rows = slice_rows(model.config.vocab_size, device)
+        self._ops, self._graphs = PlainOps(shard, device), None
+        self._choose: Chooser = choose_plainly
+        if card:
+            from headrace.backends.torch.fused import FusedOps, choose_fused
+
+            self._ops = fused = FusedOps(shard, device, card, spec, dtype, capacity)
+            self._graphs, self._choose = Graphs(fused.stager, self._layers, capacity.step_tokens), choose_fused
+        self._hidden = self._logits = torch.empty(0)
+
+    @torch.no_grad()
+    def forward(self, step: Step) -> None:
+        x = self._graphs(step) if self._graphs else self._layers(self._ops.stage(step))
+        rows = step.logit_rows
+        self._hidden = x[: len(rows)] if len(rows) in (0, len(step.tokens)) else x[upload(rows, self._device)]
+        if len(rows):
+            self._logits = self._head(0)
+
+    @torch.no_grad()
+    def sample(self, draws: Draws) -> Samples:
+        samples = Samples.empty(draws)
+        self.finish(lambda logits, first: sample_rows(logits, draws, first, samples, self._choose))
+        return samples
+
+    @torch.no_grad()
+    def finish(self, use_logits: Callable[[Tensor, int], None] = lambda logits, first: None) -> None:
+        """End the step. Every rank has a share of the logits to give, whether or not it samples."""
+        for first in range(0, len(self._hidden), self._slice_rows):
+            use_logits(self._head(first) if first else self._logits, first)
+            self._logits = torch.empty(0)
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # the next step reuses this one's staging buffer
+
+    def copy_kv(self, sources: Ints, targets: Ints) -> None:
+        origin, destination = upload(np.stack([sources, targets]), self._device)
+        self._pool[:, destination] = self._pool[:, origin]
+
+    @torch.no_grad()
+    def warm_up(self, capture: bool) -> None:
+        """Compile every kernel and reach the peak of memory now, so that no request stalls on either."""
+        if capture and self._graphs:
+            self._graphs.capture(_prefill(1, 0))
+        largest = min(self._capacity.prefill_tokens, self._capacity.context_length)
+        for tokens, rows in ((largest, self._slice_rows), (FEW_ROWS + 1,) * 2, (2, 2), (1, 1)):
+            self.forward(step := _prefill(min(tokens, largest), rows))
+            records = np.zeros(len(step.logit_rows), DRAW)
+            starts = np.zeros(len(records) + 1, np.int32)
+            self.sample(Draws(records, starts, np.empty(0, EDIT), starts, np.empty(0, np.int32)))
+
+    def close(self) -> None:
+        if self._graphs:
+            self._graphs.release()
+        self._graphs = None  # it refers back to this object, which would keep the weights until the next collection
+
+    def _layers(self, step: StepTensors) -> Tensor:
+        x: Tensor = self._model.forward(self._ops, self._weights, self._kv, step)[0]
+        return x
+
+    def _head(self, first: int) -> Tensor:
+        logits: Tensor = self._model.head(self._ops, self._weights, self._hidden[first : first + self._slice_rows])
+        return logits
+
+
+def _prefill(tokens: int, logit_rows: int) -> Step:
+    entries, (zero,) = np.arange(tokens, dtype=np.int32), np.zeros((1, 1), np.int32)
+    starts, table = np.array([0, tokens], np.int32), entries[None, : -(-tokens // PAGE_SIZE)]
+    return Step(
+        0 * entries, entries, entries, np.zeros(tokens, np.uint64), starts, zero, zero, table, entries[:logit_rows]
+    )

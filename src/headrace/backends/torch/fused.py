@@ -1,0 +1,181 @@
+"""The model's ops on Triton kernels, with cuBLAS for the products of many rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from headrace.backends.torch.arrays import upload
+from headrace.backends.torch.card import FEW_ROWS, Card
+from headrace.backends.torch.kernels import attention, products, rows, sampler
+from headrace.backends.torch.plain import PlainOps
+from headrace.backends.torch.staging import FusedStep, Stager
+from headrace.backends.torch.weights import Matrix
+from headrace.engine.scheduler import Capacity
+from headrace.models.ops import Activation, Attention
+from headrace.models.sharding import Shard
+
+_GATE_BLOCK = 2048
+_SAMPLER_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class Unnormed:
+    """One row whose norm is left to the product that reads it."""
+
+    x: Tensor
+    scale: Tensor
+    eps: float
+
+
+Operand = Tensor | Unnormed
+
+
+class FusedOps(PlainOps):
+    """Nothing here waits for the device or depends on the host's copy of a step, so all of it can be captured."""
+
+    def __init__(
+        self, shard: Shard, device: torch.device, card: Card, spec: Attention, dtype: torch.dtype, capacity: Capacity
+    ) -> None:
+        super().__init__(shard, device)
+        self._card, spec = card, shard.attention(spec)
+        group = spec.query_heads // spec.kv_heads
+        tiles = card.attention_tiles(_dim_block(spec) * dtype.itemsize, group)
+        self.stager = Stager(capacity, card, tiles, group, spec.kv_heads, device)
+        partials = self.stager.partial_rows, spec.query_heads
+        self._partial_logs = torch.empty(partials, dtype=torch.float32, device=device)
+        self._partials = torch.empty((*partials, spec.head_dim), dtype=torch.float32, device=device)
+
+    def norm(self, x: Tensor, scale: Tensor, eps: float) -> Operand:  # type: ignore[override]
+        return Unnormed(x, scale, eps) if len(x) == 1 else self._norm(x, scale, eps, torch.empty_like(x), False)
+
+    def linear(self, h: Operand, weight: Matrix) -> Tensor:
+        if isinstance(h, Tensor) and len(h) > FEW_ROWS:
+            return super().linear(h, weight)
+        return self._few_rows(h, weight, _empty(h, len(weight.weight)))
+
+    def gated_linear(self, h: Operand, weight: Matrix, activation: Activation) -> Tensor:
+        out = _empty(h, width := len(weight.weight) // 2)
+        if len(out) <= FEW_ROWS:
+            return self._few_rows(h, weight, out, activation)
+        launch = rows.gate[len(out), cdiv(width, _GATE_BLOCK)]
+        launch(self.linear(h, weight), out, width, _GATE_BLOCK, activation == "gelu_tanh", **self._card.launch)
+        return out
+
+    def attention(  # type: ignore[override]
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        step: FusedStep,
+        spec: Attention,
+        query_scale: Tensor | None = None,
+        key_scale: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        spec, tokens = self.shard.attention(spec), len(qkv)
+        group, partials = spec.query_heads // spec.kv_heads, (self._partials, self._partial_logs)
+        shape = {"GROUP": group, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, **self._card.launch}
+        rows.rotate_and_store[tokens, spec.kv_heads](
+            *(qkv, self._turns(spec.rope, step), query_scale, key_scale, step.slots, kv, spec.norm_eps),
+            HEAD_BLOCK=next_power_of_2(group + 1),
+            HALF_BLOCK=_dim_block(spec) // 2,
+            num_warps=2,
+            **shape,
+        )
+        out = _empty(qkv, spec.query_heads * spec.head_dim)
+        for launch in step.launches:
+            attention.attend[(len(launch.items) * spec.kv_heads,)](
+                *(qkv, kv, launch.items, step.page_table, step.positions, step.ancestors, out, *partials),
+                SCALE=spec.scale,
+                CAP=spec.score_cap or 0.0,
+                WINDOW=spec.window or 0,
+                DIM_BLOCK=_dim_block(spec),
+                ROWS=launch.tiles.rows,
+                KEYS=launch.tiles.columns,
+                num_warps=launch.tiles.warps,
+                num_stages=launch.tiles.stages,
+                **shape,
+            )
+        # Most blocks of a large step have nothing to merge, so there each takes more heads.
+        lanes = min(cdiv(8 * self._card.processors, tokens), spec.query_heads)
+        sizes = spec.query_heads, spec.head_dim, _dim_block(spec)
+        attention.merge[tokens, lanes](step.merges, *partials, out, *sizes, **self._card.launch)
+        return out, kv
+
+    def _accumulate(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
+        if len(h) <= FEW_ROWS:
+            return self._few_rows(h, weight, x, accumulate=True)
+        return (x if weight.bias is None else x.add_(weight.bias)).addmm_(h, weight.weight.T)
+
+    def _add_norm(self, x: Tensor, output: Tensor, scale: Tensor, eps: float) -> Tensor:
+        return self._norm(output, scale, eps, x, accumulate=True)
+
+    def _wide_linear(self, h: Operand, weight: Matrix) -> Tensor:
+        if not isinstance(h, Tensor) or len(h) <= FEW_ROWS:
+            return self._few_rows(h, weight, _empty(h, len(weight.weight), torch.float32))
+        if h.is_cuda and h.dtype != torch.float32:
+            return torch.mm(h, weight.weight.T, out_dtype=torch.float32)
+        return super()._wide_linear(h, weight)
+
+    def _norm(self, x: Tensor, scale: Tensor, eps: float, out: Tensor, accumulate: bool) -> Tensor:
+        block = next_power_of_2(len(scale))
+        launch = rows.rms_norm[(len(x),)]
+        launch(
+            x,
+            scale,
+            out,
+            eps,
+            len(scale),
+            block,
+            accumulate,
+            num_warps=min(max(block // 512, 1), 16),
+            **self._card.launch,
+        )
+        return out
+
+    def _few_rows(
+        self, h: Operand, weight: Matrix, out: Tensor, activation: Activation | None = None, accumulate: bool = False
+    ) -> Tensor:
+        count, outputs = out.shape
+        tiles = self._card.product_tiles(count, weight.weight.itemsize, gated=activation is not None)
+        settings = {
+            "OUTPUTS": outputs,
+            "INPUTS": weight.weight.shape[1],
+            "TILE_OUTPUTS": tiles.rows,
+            "TILE_INPUTS": tiles.columns,
+            "GATED": activation is not None,
+            "GELU": activation == "gelu_tanh",
+            "ACCUMULATE": accumulate,
+            "num_warps": tiles.warps,
+            "num_stages": tiles.stages,
+            **self._card.launch,
+        }
+        grid = (cdiv(outputs, tiles.rows),)
+        if count == 1:
+            x, scale, eps = (h, None, 0.0) if isinstance(h, Tensor) else (h.x, h.scale, h.eps)
+            products.one_row[grid](x, scale, eps, weight.weight, weight.bias, out, **settings)
+        else:
+            products.few_rows[grid](h, count, weight.weight, weight.bias, out, ROWS=FEW_ROWS, **settings)
+        return out
+
+
+def choose_fused(logits: Tensor, records: NDArray[np.void]) -> Tensor:
+    (count, vocab), device = logits.shape, logits.device
+    tokens = torch.empty(count, dtype=torch.int32, device=device)
+    candidates = torch.empty(logits.shape, dtype=torch.int32, device=device)
+    draws = upload(np.ascontiguousarray(records).view(np.int32), device)
+    block = min(next_power_of_2(vocab) // 2, _SAMPLER_BLOCK)
+    launch = sampler.choose[(count,)]
+    launch(logits, draws, candidates, tokens, logits.stride(0), vocab, block, num_warps=16, enable_fp_fusion=True)
+    return tokens
+
+
+def _empty(like: Operand, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = like if isinstance(like, Tensor) else like.x
+    return x.new_empty((len(x), width), dtype=dtype)
+
+
+def _dim_block(spec: Attention) -> int:
+    return max(int(next_power_of_2(spec.head_dim)), 16)

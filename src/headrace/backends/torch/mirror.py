@@ -1,0 +1,84 @@
+"""Tensor parallelism as the engine sees it: a back end whose every call is repeated on the other ranks."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.setup import IDLE_SECONDS
+from headrace.backends.torch.backend import TorchBackend
+from headrace.backends.torch.group import Group
+from headrace.engine.step import Draws, Ints, Samples, Step
+
+Action = Literal["forward", "copy_kv", "answer", "stop"]
+
+_decoder = msgspec.msgpack.Decoder(tuple[Action, list[tuple[str, list[int], bytearray]]])
+
+
+class Mirror:
+    """A rank that dies breaks the next collective. One that sticks is caught by the others' watchdogs."""
+
+    def __init__(
+        self, backend: TorchBackend, group: Group, patience_seconds: float, give_up: Callable[[str], None]
+    ) -> None:
+        self._backend, self._group = backend, group
+        self._last_contact = time.monotonic()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(patience_seconds, give_up), daemon=True).start()
+
+    def forward(self, step: Step) -> None:
+        self._tell("forward", *(getattr(step, field.name) for field in dataclasses.fields(step)))
+        self._backend.forward(step)
+
+    def sample(self, draws: Draws) -> Samples:
+        return self._backend.sample(draws)
+
+    def copy_kv(self, sources: Ints, targets: Ints) -> None:
+        self._tell("copy_kv", sources, targets)
+        self._backend.copy_kv(sources, targets)
+
+    def keep_in_touch(self) -> None:
+        if time.monotonic() - self._last_contact >= IDLE_SECONDS / 2:
+            self._tell("answer")
+            self._group.gather(0)
+
+    def follow(self) -> None:
+        while True:
+            action, packed = _decoder.decode(self._group.broadcast())
+            self._last_contact = time.monotonic()
+            arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in packed]
+            if action == "forward":
+                self._backend.forward(Step(*arrays))
+                self._backend.finish()
+            elif action == "copy_kv":
+                self._backend.copy_kv(*arrays)
+            else:
+                self._group.gather(0)  # after "stop" too, so that rank 0 does not leave before all have heard it
+                if action == "stop":
+                    return
+
+    def dismiss(self) -> None:
+        self._tell("stop")
+        self._group.gather(0)
+        self._group.leave()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._backend.close()
+
+    def _tell(self, action: Action, *arrays: NDArray[Any]) -> None:
+        self._group.broadcast(msgspec.msgpack.encode((action, [(a.dtype.str, a.shape, a.tobytes()) for a in arrays])))
+        self._last_contact = time.monotonic()
+
+    def _watch(self, patience_seconds: float, give_up: Callable[[str], None]) -> None:
+        while not self._closed.wait(self._last_contact + patience_seconds - time.monotonic()):
+            if time.monotonic() - self._last_contact >= patience_seconds:
+                give_up(
+                    f"Rank {self._group.rank} has waited {patience_seconds:g} s for the others, so one is stuck or "
+                    "cut off. If a step really takes that long, raise --watchdog-timeout."
+                )

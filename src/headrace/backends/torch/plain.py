@@ -1,0 +1,163 @@
+"""The model's ops in plain PyTorch: the twin that every kernel is tested against. They are differentiable."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.backends.torch.arrays import upload
+from headrace.backends.torch.weights import Matrix
+from headrace.engine.step import Step
+from headrace.models.ops import Activation, Attention
+from headrace.models.rope import Rope
+from headrace.models.sharding import Shard
+from headrace.models.weights import Axis
+
+PAGE_SIZE = 16
+
+
+@dataclass(eq=False)
+class StepTensors:
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    turns: dict[Rope, Tensor] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
+
+
+@dataclass(eq=False)
+class PlainStep(StepTensors):
+    host: Step
+
+
+class PlainOps:
+    """KV is [slots, kv heads, keys and values, head_dim]. The residual stream has the weights' type."""
+
+    def __init__(self, shard: Shard, device: torch.device) -> None:
+        self.shard, self.device = shard, device
+        self._vocab = shard.cut(Axis("vocab", shard.config.vocab_size))
+        self._frequencies: dict[Rope, Tensor] = {}
+
+    def stage(self, step: Step) -> PlainStep:
+        tokens, positions, slots = upload(np.stack([step.tokens, step.positions, step.slots]), self.device)
+        return PlainStep(tokens, positions, slots, step)
+
+    def embed(self, step: StepTensors, table: Matrix, scale: float = 1.0) -> Tensor:
+        step.turns.clear()
+        if self.shard.ranks == 1:
+            x = functional.embedding(step.tokens, table.weight)
+        else:
+            own = step.tokens - self._vocab.start
+            is_held = (own >= 0) & (step.tokens < self._vocab.end)
+            x = self._sum_over_ranks(
+                torch.where(is_held[:, None], functional.embedding(own * is_held, table.weight), 0)
+            )
+        return x if scale == 1 else x * scale
+
+    def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), scale.shape, scale, eps).to(x.dtype)
+
+    def linear(self, h: Tensor, weight: Matrix) -> Tensor:
+        return functional.linear(h, weight.weight, weight.bias)
+
+    def gated_linear(self, h: Tensor, weight: Matrix, activation: Activation) -> Tensor:
+        gate, up = self.linear(h, weight).float().chunk(2, dim=-1)
+        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+        return (gate * up).to(h.dtype)
+
+    def add_linear(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
+        # The sum over ranks must count the residual and the bias once, so rank 0 brings them.
+        if self.shard.rank:
+            return self._sum_over_ranks(self.linear(h, Matrix(weight.weight)))
+        return self._sum_over_ranks(self._accumulate(x, h, weight))
+
+    def add_normed_linear(self, x: Tensor, h: Tensor, weight: Matrix, scale: Tensor, eps: float) -> Tensor:
+        output = self._sum_over_ranks(self.linear(h, Matrix(weight.weight) if self.shard.rank else weight))
+        return self._add_norm(x, output, scale, eps)
+
+    def logits(self, h: Tensor, weight: Matrix, cap: float | None = None) -> Tensor:
+        logits = self._wide_linear(h, weight)
+        if self.shard.ranks > 1:
+            shares = logits.new_empty((self.shard.ranks * len(logits), logits.shape[1]))
+            dist.all_gather(list(shares.chunk(self.shard.ranks)), logits)
+            logits = torch.cat(shares.chunk(self.shard.ranks), dim=1)[:, : self.shard.config.vocab_size]
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    def attention(
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        step: PlainStep,
+        spec: Attention,
+        query_scale: Tensor | None = None,
+        key_scale: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        spec = self.shard.attention(spec)
+        heads = qkv.unflatten(1, (-1, spec.head_dim))
+        q, k, v = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
+        q, k = self._rotate(q, query_scale, step, spec), self._rotate(k, key_scale, step, spec)
+        kv[step.slots] = torch.stack([k, v], dim=2)
+        outputs = []
+        for span in range(len(step.host.span_cached)):
+            slots, visible = _keys_of(step.host, span, spec.window)
+            keys, values = kv[upload(slots, self.device)].unbind(2)
+            queries = q[step.host.span_starts[span] : step.host.span_starts[span + 1]]
+            outputs.append(_attend(queries, keys, values, upload(visible, self.device), spec))
+        return torch.cat(outputs).flatten(1), kv
+
+    def _accumulate(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
+        return torch.addmm(x if weight.bias is None else x + weight.bias, h, weight.weight.T)
+
+    def _add_norm(self, x: Tensor, output: Tensor, scale: Tensor, eps: float) -> Tensor:
+        return x + self.norm(output, scale, eps)
+
+    def _wide_linear(self, h: Tensor, weight: Matrix) -> Tensor:
+        return self.linear(h, weight).float()
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
+        if self.shard.ranks > 1:
+            dist.all_reduce(x)
+        return x
+
+    def _turns(self, rope: Rope, step: StepTensors) -> Tensor:
+        """[tokens, cosines and sines, head_dim / 2]"""
+        if rope not in self._frequencies:
+            self._frequencies[rope] = torch.tensor(rope.frequencies, dtype=torch.float32, device=self.device)
+        if rope not in step.turns:
+            angles = step.positions[:, None] * self._frequencies[rope]
+            step.turns[rope] = torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude
+        return step.turns[rope]
+
+    def _rotate(self, heads: Tensor, scale: Tensor | None, step: StepTensors, spec: Attention) -> Tensor:
+        wide = heads.float() if scale is None else self.norm(heads.float(), scale, spec.norm_eps)
+        (low, high), (cos, sin) = wide.chunk(2, dim=-1), self._turns(spec.rope, step).split(1, dim=1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+
+
+def _keys_of(step: Step, span: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The slots that a span reads, and which of them each of its tokens sees."""
+    tokens, cached = slice(*step.span_starts[span : span + 2]), int(step.span_cached[span])
+    positions = step.positions[tokens]
+    entries = np.arange(max(cached - window + 1, 0) if window else 0, cached + len(positions))
+    root = entries[-1] - step.span_guesses[span]
+    visible = entries <= np.minimum(positions, root)[:, None]
+    if guesses := step.span_guesses[span]:
+        visible[:, -guesses:] = step.ancestors[tokens, None] >> np.arange(1, guesses + 1, dtype=np.uint64) & np.uint64(
+            1
+        )
+    if window:
+        visible &= np.concatenate([entries[: -len(positions)], positions]) > positions[:, None] - window
+    return step.page_table[span, entries // PAGE_SIZE] * PAGE_SIZE + entries % PAGE_SIZE, visible
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, spec: Attention) -> Tensor:
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    if spec.score_cap is None:
+        output = functional.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)
+    else:
+        k, v = (tensor.repeat_interleave(spec.query_heads // spec.kv_heads, dim=1) for tensor in (k, v))
+        scores = spec.score_cap * torch.tanh(q.float() @ k.float().mT * (spec.scale / spec.score_cap))
+        output = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    return output[0].transpose(0, 1)

@@ -1,0 +1,82 @@
+"""Drawing tokens and logprobs from rows of logits. The choice itself is a kernel on CUDA; its plain twin is here."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.backends.torch.arrays import upload
+from headrace.engine.step import Draws, Ints, Samples
+
+# From float32 logits [rows, vocab] and their DRAW records, to a token for each row, or -1 if it has no finite best.
+Chooser = Callable[[Tensor, NDArray[np.void]], Tensor]
+
+_WORD = 0xFFFFFFFF
+
+
+def sample_rows(logits: Tensor, draws: Draws, first: int, samples: Samples, choose: Chooser) -> None:
+    """Fill in the rows of `samples` from `first` on. Everything is queued before anything is read back."""
+    rows, device = slice(first, first + len(logits)), logits.device
+    records = draws.rows[rows]
+    edit_rows, edited = _entries(draws.edit_starts, rows)
+    if len(edit_rows):
+        edits = draws.edits[edited]
+        where = tuple(upload(np.stack([edit_rows, edits["token"]]), device))
+        repetition, shift = upload(np.stack([edits["repetition"], edits["shift"]]), device)
+        raw = logits[where]
+        logits[where] = torch.where(raw > 0, raw / repetition, raw * repetition) + shift
+    tokens = choose(logits, records)
+    if records["top_logprobs"].max() >= 0:
+        if len(edit_rows):
+            logits[where] = raw
+        given = upload(records["given"], device)
+        tokens = torch.where((given >= 0) & (tokens >= 0), given, tokens)
+        _score(logits, tokens, draws, rows, samples)
+    samples.tokens[rows] = tokens.cpu().numpy()
+
+
+def _score(logits: Tensor, tokens: Tensor, draws: Draws, rows: slice, samples: Samples) -> None:
+    logprobs = logits.log_softmax(dim=1)
+    probe_rows, probed = _entries(draws.probe_starts, rows)
+    probes = logprobs[tuple(upload(np.stack([probe_rows, draws.probes[probed]]), logits.device))]
+    chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+    top = logprobs.topk(samples.top_tokens.shape[1], dim=1)
+    samples.logprobs[rows], samples.probe_logprobs[probed] = chosen.cpu().numpy(), probes.cpu().numpy()
+    samples.top_logprobs[rows], samples.top_tokens[rows] = top.values.cpu().numpy(), top.indices.cpu().numpy()
+
+
+def _entries(starts: Ints, rows: slice) -> tuple[NDArray[np.intp], slice]:
+    """Where some rows' entries lie in a ragged list, and for each entry its row among them."""
+    bounds = starts[rows.start : rows.stop + 1]
+    return np.arange(len(bounds) - 1).repeat(np.diff(bounds)), slice(bounds[0], bounds[-1])
+
+
+def choose_plainly(logits: Tensor, records: NDArray[np.void]) -> Tensor:
+    best, tokens = logits.max(dim=1)
+    for row in np.flatnonzero(records["temperature"] > 0).tolist():
+        tokens[row] = _race((logits[row] - best[row]).div(float(records["temperature"][row])).exp(), records[row])
+    return torch.where(best.isfinite(), tokens, -1).int()
+
+
+def _race(weights: Tensor, record: np.void) -> Tensor:
+    least = weights.new_tensor(float(record["min_p"]))
+    if record["top_k"] > 0 or record["top_p"] < 1:
+        ordered = weights.sort(descending=True).values
+        if record["top_k"] > 0:
+            ordered = torch.where(ordered >= ordered[int(record["top_k"]) - 1], ordered, 0)
+            least = least.maximum(ordered[int(record["top_k"]) - 1])
+        if record["top_p"] < 1:
+            mass = ordered.cumsum(0)
+            least = least.maximum(ordered[(mass < float(record["top_p"]) * mass[-1]).sum()])
+    high, low = divmod(int(record["key"]), 2**32)
+    bits = _mix((_mix(torch.arange(len(weights), device=weights.device) ^ low) + high) & _WORD)
+    waits = -torch.log1p(-((bits + 0.5) / 2**32).clamp(max=1 - 2**-24))
+    return torch.where(weights >= least, weights / waits, 0).argmax()
+
+
+def _mix(word: Tensor) -> Tensor:
+    word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
+    word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
+    return word ^ word >> 16

@@ -1,0 +1,67 @@
+"""Which part of each axis a rank holds under tensor parallelism.
+
+Every rank has arrays of the same shape. Where a count does not divide, the last ranks are padded with zeros, which add
+nothing to any sum; where there are fewer KV heads than ranks, each is repeated and its query heads are dealt out.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headrace.models.config import DecoderConfig
+from headrace.models.ops import Attention
+from headrace.models.weights import Axis, Stored, Weight
+
+_ALIGNMENT = 8  # products are fastest on rows of whole 16-byte words
+
+
+class Cut(NamedTuple):
+    """A rank holds `start` to `end` of an axis, and then zeros up to `size`."""
+
+    start: int
+    end: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    config: DecoderConfig
+    rank: int = 0
+    ranks: int = 1
+
+    def cut(self, axis: Axis) -> Cut:
+        if self.ranks == 1 or axis.name in ("hidden", "head_dim"):
+            start, end, size = 0, axis.units, axis.units
+        elif axis.name in ("query_heads", "kv_heads"):
+            start, end, size = self._heads()[axis.name == "kv_heads"]
+        else:
+            start, end, size = _deal(axis.units, self.rank, self.ranks, _ALIGNMENT)
+        return Cut(start * axis.unit_size, end * axis.unit_size, size * axis.unit_size)
+
+    def shape(self, tensor: Stored) -> tuple[int, ...]:
+        return tuple(self.cut(axis).size for axis in tensor.axes)
+
+    def nbytes(self, weight: Weight, matrix_itemsize: int) -> int:
+        return sum(math.prod(self.shape(t)) * (matrix_itemsize if len(t.axes) > 1 else 4) for t in weight.stored)
+
+    def attention(self, spec: Attention) -> Attention:
+        queries, keys = self._heads()
+        return dataclasses.replace(spec, query_heads=queries.size, kv_heads=keys.size)
+
+    def _heads(self) -> tuple[Cut, Cut]:
+        kv_heads = self.config.kv_heads
+        group = self.config.num_attention_heads // kv_heads
+        if kv_heads >= self.ranks:
+            keys = _deal(kv_heads, self.rank, self.ranks)
+            return Cut(keys.start * group, keys.end * group, keys.size * group), keys
+        head, copy = divmod(self.rank, copies := self.ranks // kv_heads)
+        share = _deal(group, copy, copies)
+        if head >= kv_heads:
+            return Cut(0, 0, share.size), Cut(0, 0, 1)
+        return Cut(head * group + share.start, head * group + share.end, share.size), Cut(head, head + 1, 1)
+
+
+def _deal(count: int, rank: int, ranks: int, multiple: int = 1) -> Cut:
+    size = math.ceil(count / ranks / multiple) * multiple
+    return Cut(min(rank * size, count), min((rank + 1) * size, count), size)

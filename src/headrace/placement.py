@@ -1,0 +1,65 @@
+"""Which engine processes this machine runs, and how each finds the others."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from headrace.errors import InputError
+from headrace.options import Options
+
+TORCHRUN = "env://"
+
+
+class Placement(msgspec.Struct, frozen=True):
+    """One engine process. Rank 0 of a replica schedules, and the other ranks follow it."""
+
+    replica: int = 0
+    rank: int = 0
+    ranks: int = 1
+    local_index: int = 0  # among the engine processes of this machine
+    local_count: int = 1
+    rendezvous: str = ""  # file://PATH, tcp://HOST:PORT or TORCHRUN
+
+
+ALONE = Placement()
+
+
+def leads(options: Options) -> bool:
+    """Whether this launch has a rank 0, and so takes requests."""
+    return place(options, Path())[0].rank == 0
+
+
+def place(options: Options, scratch: Path) -> list[Placement]:
+    ranks, nodes, environment = options.tp_size, options.nnodes, os.environ
+    if ranks > 1 and "TORCHELASTIC_RUN_ID" in environment:
+        if int(environment["WORLD_SIZE"]) != ranks or options.dp_size > 1 or nodes > 1:
+            raise InputError(
+                f"Under torchrun, pass --tp-size {environment['WORLD_SIZE']} and no --dp-size or --nnodes."
+            )
+        rank, index, count = (int(environment[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+        return [Placement(0, rank, ranks, index, count, TORCHRUN)]
+    if options.node_rank >= nodes:
+        raise InputError(f"--node-rank {options.node_rank} needs --nnodes of {options.node_rank + 1} or more.")
+    if ranks % nodes:
+        raise InputError(
+            f"--tp-size {ranks} counts the ranks of all machines, so it must be a multiple of --nnodes {nodes}."
+        )
+    if nodes > 1 and options.dp_size > 1:
+        raise InputError("--dp-size replicas share one machine. For several, start a server on each behind a router.")
+    port = (options.dist_init_addr or "").rpartition(":")[2]
+    if nodes > 1 and not (port.isdecimal() and 0 < int(port) < 65536):
+        raise InputError("--nnodes needs --dist-init-addr HOST:PORT, an address of the first machine.")
+    here = ranks // nodes
+    return [
+        Placement(
+            replica,
+            options.node_rank * here + index,
+            ranks,
+            local_index=replica * here + index,
+            local_count=options.dp_size * here,
+            rendezvous=f"tcp://{options.dist_init_addr}" if nodes > 1 else f"file://{scratch}/{replica}",
+        )
+        for replica in range(options.dp_size)
+        for index in range(here)
+    ]

@@ -1,0 +1,102 @@
+"""`bench_one_batch --correct`: a back end's logits against a reference."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.setup import Opened
+from headrace.engine.messages import LogprobRequest, Submit
+from headrace.errors import EngineError, InputError
+from headrace.frontend.sources import Sources
+from headrace.placement import ALONE
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.tokenizer import Tokenizer
+from headrace.worker import load
+from headrace.workshop.bench_options import OneBatch
+from headrace.workshop.lockstep import Lockstep, leading
+
+_PROMPTS = "The capital of France is", "Water boils at a temperature of", "Today is a sunny day and I would like to"
+# Of the error in the logits, relative to their spread. A wrong shard or slot gives about 1.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+_FLOAT32_REFERENCE_BYTES = 4e9  # larger models are compared in their own type
+
+
+def check_logits(sources: Sources, plan: OneBatch) -> None:
+    """Prefill in two parts and decode, then compare every position's logits with a reference's."""
+    options, tokenizer = sources.options, Tokenizer(sources.tokenizer_folder) if sources.tokenizer_folder else None
+    random_ids = np.random.default_rng(0).integers(sources.vocab_size, size=(3, plan.cut_len + 4)).tolist()
+    prompts = [tokenizer.encode(text) for text in _PROMPTS] if tokenizer else random_ids
+    with leading(sources) as opened:
+        sequences, ours = _logprobs(opened, sources.vocab_size, prompts, plan.output_len[0], plan.cut_len)
+        facts = opened.facts
+    del opened  # the reference needs its memory
+    for title, positions in (
+        ("first half", [min(plan.cut_len, len(p)) for p in prompts]),
+        ("final", map(len, prompts)),
+    ):
+        print(
+            f"prefill logits ({title}), as logprobs:",
+            np.stack([rows[end - 1] for rows, end in zip(ours, positions, strict=True)]),
+            sep="\n",
+        )
+    for sequence in sequences:
+        print(repr("".join(map(Detokenizer(tokenizer).feed, sequence))) if tokenizer else sequence)
+
+    if options.load_format == "dummy":
+        name = "our own logits on one rank, in other chunks"
+        alone = dataclasses.replace(options, tp_size=1, nnodes=1, backend=facts["backend"], device=facts["device"])
+        with contextlib.closing((other := load(alone, sources.folder, ALONE)).backend):
+            wanted = [_logprobs(other, sources.vocab_size, [s], 1, None)[1][0] for s in sequences]
+    else:
+        name, wanted = (
+            "transformers",
+            _transformers_logprobs(sources, sequences, sum(facts["weights_bytes_per_device"])),
+        )
+    error = max(_relative_error(*pair) for pair in zip(ours, wanted, strict=True))
+    tolerance = plan.tolerance or _TOLERANCES[facts["dtype"]]
+    if not error <= tolerance:
+        raise EngineError(f"The logits differ from {name}: their relative error is {error:.2g}, over {tolerance:g}.")
+    print(f"The logits agree with {name}: their relative error is {error:.2g} at most, within {tolerance:g}.")
+
+
+def _logprobs(
+    opened: Opened, vocab_size: int, prompts: list[list[int]], new_tokens: int, cut: int | None
+) -> tuple[list[list[int]], list[NDArray[np.float32]]]:
+    """Each prompt with its greedy reply but the last token, and the distribution after each of those tokens."""
+    everything = LogprobRequest(probes=list(range(vocab_size)), prompt_from=1)
+    batch = Lockstep(opened, [Submit(0, prompt, new_tokens, logprobs=everything) for prompt in prompts])
+    state, rows = batch.state, [list[NDArray[np.float32]]() for _ in prompts]
+    while (going := state.known < state.limit).any():
+        state.computed[~going], before = state.known[~going], np.where(going, state.computed, state.known)
+        flat = np.concatenate([samples.probe_logprobs for samples in batch.advance(cut)]).reshape(-1, vocab_size)
+        for own, part in zip(rows, np.split(flat, (state.computed - before).cumsum()[:-1]), strict=True):
+            own.append(part)
+        cut = None
+    return [state.tokens[row, : known - 1].tolist() for row, known in enumerate(state.known)], list(
+        map(np.concatenate, rows)
+    )
+
+
+def _transformers_logprobs(
+    sources: Sources, sequences: list[list[int]], weights_bytes: int
+) -> list[NDArray[np.float32]]:
+    try:
+        import torch
+    except ImportError:
+        raise InputError(
+            '--correct compares with transformers, which needs PyTorch: `pip install "torch>=2.11"`.'
+        ) from None
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**sources.config)
+    dtype = torch.float32 if weights_bytes < _FLOAT32_REFERENCE_BYTES else "auto"
+    model = AutoModelForCausalLM.from_pretrained(sources.folder, config=config, dtype=dtype)
+    with torch.no_grad():
+        return [model(torch.tensor([sequence])).logits[0].float().log_softmax(-1).numpy() for sequence in sequences]
+
+
+def _relative_error(ours: NDArray[np.float32], wanted: NDArray[np.float32]) -> float:
+    """At the worst position. Standard deviations leave out the constant by which logits and logprobs differ."""
+    return float(((ours - wanted).std(axis=1) / wanted.std(axis=1)).max())

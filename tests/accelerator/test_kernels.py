@@ -1,0 +1,166 @@
+"""Each Triton kernel against its plain twin."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from headrace.backends.torch.card import Card
+from headrace.backends.torch.fused import FusedOps, choose_fused
+from headrace.backends.torch.plain import PAGE_SIZE, PlainOps
+from headrace.backends.torch.sampling import choose_plainly
+from headrace.backends.torch.weights import Matrix
+from headrace.engine.batch import pack
+from headrace.engine.messages import Submit
+from headrace.engine.request import Request, Rows
+from headrace.engine.scheduler import Capacity
+from headrace.engine.step import DRAW
+from headrace.models.ops import Attention
+from headrace.models.rope import read_rope
+from headrace.models.sharding import Shard
+from tests.accelerator import DEVICE, KERNEL_DTYPES, ON_GPU
+from tests.support.cores import random_tree
+
+CAPACITY = Capacity(context_length=1024, page_size=PAGE_SIZE, pages=256, max_running_requests=4, prefill_tokens=700)
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+EXAMPLES = 4 if ON_GPU else 1  # times as many; failures are not shrunk, which takes minutes in the interpreter
+
+
+def attention_spec(query_heads=4, kv_heads=2, head_dim=32, window=None, cap=None):
+    rope = read_rope({"rope_theta": 1e4}, head_dim, 1024)
+    return Attention(query_heads, kv_heads, head_dim, head_dim**-0.5, rope, window, 1e-6, cap)
+
+
+def both_ops(spec, dtype, processors=4):
+    shard = Shard(SimpleNamespace(vocab_size=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads))
+    card = Card.of(DEVICE) if ON_GPU else Card(processors)
+    return PlainOps(shard, DEVICE), FusedOps(shard, DEVICE, card, spec, dtype, CAPACITY)
+
+
+def noise(*shape, dtype=torch.float32, scale=1.0):
+    return (scale * torch.randn(shape, device=DEVICE)).to(dtype)
+
+
+def assert_close(fused, plain, dtype):
+    torch.testing.assert_close(fused, plain, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("rows", [1, 2, 16, 17])
+@pytest.mark.parametrize(("inputs", "outputs", "has_bias"), [(2048, 32, False), (1100, 37, True)])
+def test_norms_and_products(dtype, rows, inputs, outputs, has_bias):
+    torch.manual_seed(0)
+
+    def matrix(height):
+        bias = noise(height, dtype=dtype) if has_bias else None
+        return Matrix(noise(height, inputs, dtype=dtype, scale=inputs**-0.5), bias)
+
+    x, residual, single, double = (
+        noise(rows, inputs, dtype=dtype),
+        noise(rows, outputs, dtype=dtype),
+        matrix(outputs),
+        matrix(2 * outputs),
+    )
+    scale, output_scale = noise(inputs), noise(outputs)
+    uses = [
+        lambda ops: ops.linear(ops.norm(3 * x, scale, 0.1), single),
+        lambda ops: ops.gated_linear(ops.norm(x, scale, 1e-6), double, "silu"),
+        lambda ops: ops.gated_linear(x, double, "gelu_tanh"),
+        lambda ops: ops.add_linear(residual.clone(), x, single),
+        lambda ops: ops.add_normed_linear(residual.clone(), x, single, output_scale, 1e-6),
+        lambda ops: ops.logits(ops.norm(x, scale, 1e-6), single, cap=2.0),
+    ]
+    plain, fused = both_ops(attention_spec(), dtype)
+    for use in uses:
+        assert_close(use(fused), use(plain), dtype)
+
+
+def scattered_step(spans, seed):
+    """Spans of (cached, known, guesses), on pages in no order."""
+    generator, state = random.Random(seed), Rows(len(spans), CAPACITY.context_length, PAGE_SIZE)
+    pages = generator.sample(range(CAPACITY.pages), CAPACITY.pages)
+    for row, (cached, known, _) in enumerate(spans):
+        state.seat(Request(Submit(row, [0] * (cached + known), 1)), pages[64 * row : 64 * row + 64], cached)
+    trees = {
+        span: random_tree(generator, 1, guesses, [0] * 63) for span, (_, _, guesses) in enumerate(spans) if guesses
+    }
+    step = pack(state, np.arange(len(spans)), np.array([known for _, known, _ in spans], np.int32), trees).step
+    written = [state.slots(row, np.arange(cached)) for row, (cached, _, _) in enumerate(spans)]
+    return step, torch.from_numpy(np.concatenate(written)).to(DEVICE)
+
+
+SHAPES = {
+    "grouped": {},
+    "ungrouped-odd-width": {"query_heads": 2, "head_dim": 10},
+    "seven-to-one-capped": {"query_heads": 7, "kv_heads": 1, "head_dim": 80, "cap": 1.5},
+    "wide-window": {"kv_heads": 1, "head_dim": 128, "window": 200},
+    "narrow-window": {"query_heads": 20, "kv_heads": 1, "head_dim": 16, "window": 5},
+}
+spans = st.tuples(
+    st.sampled_from([0, 1, 15, 16, 63, 64, 127, 300, 700]),
+    st.sampled_from([1, 1, 1, 2, 9, 45]),
+    st.sampled_from([0, 0, 3, 63]),
+)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@settings(max_examples=12 * EXAMPLES, phases=[Phase.generate])
+@given(
+    st.lists(spans, min_size=1, max_size=4),
+    st.sampled_from(KERNEL_DTYPES),
+    st.booleans(),
+    st.sampled_from([1, 16]),
+    st.integers(0, 9),
+)
+def test_attention_on_any_mix_of_spans(shape, spans, dtype, has_norms, processors, padding):
+    torch.manual_seed(0)
+    spec, (step, written) = attention_spec(**SHAPES[shape]), scattered_step(spans, padding)
+    tokens, (plain, fused) = len(step.tokens), both_ops(spec, dtype, processors)
+    # Whatever must not be read is NaN.
+    pool = torch.full(
+        (CAPACITY.pages * PAGE_SIZE, spec.kv_heads, 2, spec.head_dim), torch.nan, dtype=dtype, device=DEVICE
+    )
+    pool[written] = noise(len(written), *pool.shape[1:], dtype=dtype)
+    qkv = noise(tokens + padding, (spec.query_heads + 2 * spec.kv_heads) * spec.head_dim, dtype=dtype)
+    scales = (noise(spec.head_dim), noise(spec.head_dim)) if has_norms else ()
+
+    wanted, wanted_pool = plain.attention(qkv[:tokens], pool.clone(), plain.stage(step), spec, *scales)
+    output, pool = fused.attention(qkv, pool, fused.stager.stage(step, tokens + padding), spec, *scales)
+    assert_close(output[:tokens], wanted, dtype)
+    assert_close(pool.nan_to_num(99), wanted_pool.nan_to_num(99), dtype)
+
+
+def test_a_lone_long_request_is_split_among_processors():
+    step, _ = scattered_step([(1000, 1, 0)], 0)
+    staged = both_ops(attention_spec(), torch.float32, processors=16)[1].stager.stage(step, 1)
+    assert staged.merges[1] == 8
+
+
+draws = st.tuples(
+    st.integers(0, 2**64 - 1),
+    st.sampled_from([0.0, 0.01, 0.7, 1.0, 3.0]),
+    st.sampled_from([1.0, 0.99, 0.6, 0.01]),
+    st.sampled_from([0.0, 0.0, 0.05, 1.0]),
+    st.sampled_from([0, 0, 2, 40, 600]),
+).map(lambda fields: (*fields, -1, -1))
+
+
+@settings(max_examples=30 * EXAMPLES, phases=[Phase.generate])
+@given(st.lists(draws, min_size=3, max_size=3), st.sampled_from([700, 9000] + [128_256] * ON_GPU), st.booleans())
+def test_the_sampler_picks_the_same_tokens(rows, vocab, has_ties):
+    torch.manual_seed(rows[0][0] % 1000)
+    logits, records = noise(3, vocab + 8, scale=2.5)[:, :vocab], np.array(rows, DRAW)
+    logits[:, 5::7] = -torch.inf
+    logits = logits.round_() if has_ties else logits
+    assert choose_fused(logits, records).tolist() == choose_plainly(logits, records).tolist()
+
+
+def test_the_sampler_flags_rows_that_are_not_numbers():
+    logits, records = noise(4, 700), np.array([(1, 1.0, 0.9, 0.0, 5, -1, -1)] * 4, DRAW)
+    logits[0], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
+    for choose in (choose_fused, choose_plainly):
+        assert [token < 0 for token in choose(logits, records).tolist()] == [True, True, True, False]
