@@ -37,15 +37,19 @@ def alone(request, tmp_path_factory):
     running=st.sampled_from([1, 3, 16]),
     pool_tokens=st.sampled_from([700, 4096]),
     drafting=st.booleans(),
+    preempt_every=st.sampled_from([None, 9]),
 )
-def test_any_mix_gives_the_bits_of_a_lone_cold_run(alone, order, threads, chunk, running, pool_tokens, drafting):
+def test_any_mix_gives_the_bits_of_a_lone_cold_run(
+    alone, order, threads, chunk, running, pool_tokens, drafting, preempt_every
+):
     folder, wanted = alone
     sequences = [spec.prompt + tokens for spec, (tokens, *_) in zip(requests(), wanted, strict=True)]
     drafter = knowing_drafter(sequences, VOCAB) if drafting else None
     sizes = {"chunked_prefill_size": chunk, "max_running_requests": running, "max_total_tokens": pool_tokens}
     with real_driver(folder, drafter, threads=threads, **sizes) as driver:
         for _ in ("cold", "warm"):
-            assert [answer(result) for result in driver.run(*order)] == [wanted[spec.id] for spec in order]
+            results = driver.run(*order, preempt_every=preempt_every)
+            assert [answer(result) for result in results] == [wanted[spec.id] for spec in order]
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -39,7 +39,7 @@ def workloads(draw):
             id_,
             prompt,
             max_tokens=draw(st.integers(0, CONTEXT - len(prompt))),
-            stop_ids=draw(st.sampled_from([[], [], [0], [9, 1]])),
+            stop_ids=draw(st.sampled_from([[], [9], [9], [0], [9, 1]])),
             logprobs=draw(st.none() | st.builds(LogprobRequest, prompt_from=scored_from)),
             cache_salt=draw(st.sampled_from(["", "", "a"])),
             priority=draw(st.integers(-1, 1)),
@@ -132,10 +132,23 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
 def test_preempted_requests_finish_unchanged():
     driver = fake_driver(context_length=64, pages=20)
-    specs = [Submit(id_, distinct(8, id_), 56) for id_ in range(4)]
+    specs = [Submit(id_, distinct(8, id_), 56, stop_ids=[9]) for id_ in range(4)]
     results = driver.run(*specs)
     assert [result.tokens for result in results] == [expected(spec)[0] for spec in specs]
     assert results[0].preemptions == 0 < results[-1].preemptions
+
+
+def test_replies_of_known_length_are_seldom_preempted_and_still_fill_the_pool():
+    driver = fake_driver(context_length=64, pages=100, max_running_requests=64)
+    results = driver.run(*(Submit(id_, distinct(8, id_), 16 + id_) for id_ in range(40)))
+    assert sum(result.preemptions for result in results) <= 2
+    assert max(len(step.span_cached) for step in driver.backend.steps) > 12
+
+
+def test_the_length_of_replies_that_may_stop_is_learned():
+    driver = fake_driver(context_length=64, pages=40)
+    waves = [driver.run(*(Submit(i, distinct(8, first + i), 56, stop_ids=[9]) for i in range(8))) for first in (0, 8)]
+    assert [any(result.preemptions for result in wave) for wave in waves] == [True, False]
 
 
 def test_a_short_request_does_not_wait_for_a_long_prefill():

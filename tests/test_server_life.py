@@ -68,7 +68,7 @@ def test_a_short_request_is_answered_while_a_long_prompt_is_read(smol_server):
 def test_a_small_pool_under_load_gives_the_same_answers_and_loses_no_page(tiny, tiny_server):
     generator = random.Random(0)
     prompts = [generator.choices(range(VOCAB), k=generator.randrange(1, 90)) for _ in range(40)]
-    params = {"max_new_tokens": 150, "ignore_eos": True, "temperature": 1, "sampling_seed": 4}
+    params = {"max_new_tokens": 150, "temperature": 1, "sampling_seed": 4}
     with serving(tiny, "--max-total-tokens", 512, "--chunked-prefill-size", 7) as server:
         assert "context of 512 tokens, the longest that fits" in server.log
         for _ in range(5):

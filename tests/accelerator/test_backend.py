@@ -89,8 +89,8 @@ def test_every_feature_at_once_gives_the_cpu_back_ends_tokens(on_the_cpu_back_en
     sequences = [spec.prompt + result.tokens for spec, result in zip(requests(), wanted, strict=True)]
     drafter = knowing_drafter(sequences, VOCAB) if drafting else None
     with real_driver(folder, drafter, **flags | {"max_total_tokens": 704, "chunked_prefill_size": 100}) as driver:
-        results = driver.run(*requests())
-    assert drafting or any(result.preemptions for result in results)
+        results = driver.run(*requests(), preempt_every=7)
+    assert any(result.preemptions for result in results)
     for result, reference in zip(results, wanted, strict=True):
         assert (result.tokens, result.finish) == (reference.tokens, reference.finish)
         for score, expected in zip(

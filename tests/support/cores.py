@@ -45,14 +45,16 @@ class Driver:
         state = self.core.state()
         assert state.free_pages + state.cached_pages + state.used_pages == self.capacity.pages
 
-    def run(self, *specs):
+    def run(self, *specs, preempt_every=None):
         for spec in specs:
             self.results.pop(spec.id, None)
             self.core.submit(spec)
-        for _ in range(100_000):
+        for turn in range(1, 100_000):
             if not self.core.busy:
                 return [self.results[spec.id] for spec in specs]
             self.turn()
+            if preempt_every and turn % preempt_every == 0 and len(self.core.scheduler.running):
+                self.core.scheduler.preempt_youngest()
         raise AssertionError("the engine makes no progress")
 
 

@@ -22,7 +22,7 @@ def requests():
             stem[:shared] + generator.choices(range(VOCAB), k=1 + id_),
             max_tokens=45,
             min_tokens=30,
-            stop_ids=list(range(20)) if id_ % 3 == 0 else [],
+            stop_ids=list(range(20)) if id_ % 3 == 0 else [VOCAB - 1],
             sampling=samplings[id_ % len(samplings)],
             logprobs=LogprobRequest(top=3, prompt_from=max(shared - 40, 1) if id_ % 4 == 1 else None),
         )

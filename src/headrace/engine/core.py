@@ -49,7 +49,7 @@ class Core:
         self._unreported = commit(scheduler.state, batch, draws, backend.sample(draws), backend)
         scheduler.share_prefilled(batch)
         for request in self._unreported.finished:
-            scheduler.remove(self._requests.pop(request.spec.id))
+            scheduler.finish(self._requests.pop(request.spec.id))
         self._steps += 1
         self._computed_tokens += len(batch.step.tokens)
 

@@ -22,6 +22,7 @@ class Request:
         self.spec = spec
         self.tokens: Ints = np.array(spec.prompt, np.int32)
         self.prompt_length = len(spec.prompt)
+        self.limit = self.prompt_length + spec.max_tokens
         first_scored = spec.logprobs.prompt_from if spec.logprobs else None
         # The first token whose logits are still needed. A cache hit must stop short of it.
         self.logits_from = (first_scored or self.prompt_length) - 1
@@ -45,6 +46,8 @@ class Rows:
         self.tokens = _lazy_zeros(count, context_length + 1)
         self.pages = _lazy_zeros(count, math.ceil(context_length / page_size))
         self.page_count = np.zeros(count, np.int32)
+        self.hit_pages = np.zeros(count, np.int32)  # found in the cache on admission, and so perhaps held by others
+        self.prompt_length = np.zeros(count, np.int32)
         self.known = np.zeros(count, np.int32)  # tokens
         self.computed = np.zeros(count, np.int32)  # tokens with KV
         self.logits_from = np.zeros(count, np.int32)
@@ -66,7 +69,11 @@ class Rows:
         self.page_count[row] = 0
         self.add_pages(row, pages)
         self.known[row], self.computed[row], self.logits_from[row] = len(request.tokens), computed, request.logits_from
-        self.limit[row] = request.prompt_length + spec.max_tokens
+        self.prompt_length[row], self.limit[row], self.hit_pages[row] = (
+            request.prompt_length,
+            request.limit,
+            len(request.path),
+        )
         if (missing := len(spec.stop_ids) - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-2)
         self.stop_ids[row] = -2

@@ -7,10 +7,13 @@ is recomputed later, mostly from the cache. One request always fits the pool, so
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headrace.engine.batch import Batch, Tree, pack
+from headrace.engine.outlook import Outlook, ReplyLengths
 from headrace.engine.radix import Node, RadixCache
 from headrace.engine.request import Indices, Request, Rows
 from headrace.engine.step import Ints
@@ -45,12 +48,19 @@ class Scheduler:
         self.running: Indices = np.empty(0, np.intp)  # rows, oldest first
         self._copy_kv = copy_kv
         self._drafter = drafter
+        self._reply_lengths = ReplyLengths()
         self._may_admit = False  # whether anything has changed since admission last stopped
+        self._prefix_awaited = False
         self._pages_in_flight: set[tuple[Hashable, Node | None, bytes]] = set()
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
         self._may_admit = True
+
+    def finish(self, request: Request) -> None:
+        self.remove(request)
+        if request.spec.stop_ids and request.spec.max_tokens > 1:
+            self._reply_lengths.note(len(request.tokens) - request.prompt_length)
 
     def remove(self, request: Request) -> None:
         """Take a request out, leaving what it computed in the cache."""
@@ -65,6 +75,12 @@ class Scheduler:
         request.path = []
         state.unseat(row)
         self.running = self.running[self.running != row]
+
+    def preempt_youngest(self) -> None:
+        request = self.state.requests[self.running[-1]]
+        self.remove(request)
+        request.preemptions += 1
+        self.waiting.put_back(request)
 
     def plan(self) -> Batch | None:
         state = self.state
@@ -86,7 +102,7 @@ class Scheduler:
         filled = batch.known_ends // page_size > batch.step.span_cached // page_size
         for row in batch.rows[filled].tolist():
             self._publish(row, state.computed[row] // page_size)
-            self._may_admit = True
+            self._may_admit |= self._prefix_awaited
 
     def _prefill_budget(self, decoding: int) -> int:
         full, gentle = self.capacity.prefill_tokens, self.capacity.gentle_prefill_tokens
@@ -109,21 +125,31 @@ class Scheduler:
         state, rows = self.state, self.running
         for row in rows[state.known[rows] > state.page_count[rows] * state.page_size].tolist():
             while state.requests[row] and not self.cache.available_pages:
-                youngest = state.requests[self.running[-1]]
-                self.remove(youngest)
-                youngest.preemptions += 1
-                self.waiting.put_back(youngest)
+                self.preempt_youngest()
             if state.requests[row]:
                 state.add_pages(row, self.cache.allocate(1))
 
     def _admit(self) -> None:
         state, rows = self.state, self.running
         self._pages_in_flight.clear()
+        self._prefix_awaited = False
         for row in rows[state.known[rows] - state.computed[rows] > 1].tolist():
             request = state.requests[row]
             self._pages_in_flight.add(self._next_page(request, request.path))
-        self.waiting.admit(lambda request: len(self._match(request)), self._offer_seat)
+        growth = self._growth(
+            state.prompt_length[rows], state.known[rows], state.limit[rows], state.stop_ids[rows, 0] >= 0
+        )
+        outlook = Outlook(growth, returned=state.page_count[rows] - state.hit_pages[rows])
+        self.waiting.admit(lambda request: len(self._match(request)), partial(self._offer_seat, outlook))
         self._may_admit = False
+
+    def _growth(self, prompt: ArrayLike, known: ArrayLike, limit: ArrayLike, may_stop: ArrayLike) -> Ints:
+        """The pages that requests are expected to take beyond their known tokens': one at least, if they can."""
+        size = self.capacity.page_size
+        likely_end = np.maximum(np.add(prompt, self._reply_lengths.typical), np.add(known, size))
+        end = np.where(may_stop, np.minimum(likely_end, limit), limit)
+        growth: Ints = (end - 1) // size - np.subtract(known, 1) // size
+        return growth
 
     def _match(self, request: Request) -> list[Node]:
         return self.cache.match(request.namespace, request.tokens[: request.logits_from])
@@ -131,7 +157,7 @@ class Scheduler:
     def _next_page(self, request: Request, path: list[Node]) -> tuple[Hashable, Node | None, bytes]:
         return request.namespace, path[-1] if path else None, self.cache.key(request.tokens, len(path))
 
-    def _offer_seat(self, request: Request) -> Admission:
+    def _offer_seat(self, outlook: Outlook, request: Request) -> Admission:
         if self.state.full:
             return Admission.NO_ROOM
         cache, page_size = self.cache, self.capacity.page_size
@@ -139,10 +165,11 @@ class Scheduler:
         next_page = self._next_page(request, path)
         could_share = self.capacity.share_prefixes and request.logits_from >= (len(path) + 1) * page_size
         if could_share and next_page in self._pages_in_flight:
+            self._prefix_awaited = True
             return Admission.PREFIX_COMING
         own_pages = self._pages_for(len(request.tokens)) - len(path)
-        # A spare page for each running request keeps an admission from causing a preemption at once.
-        if own_pages + sum(not node.holders for node in path) + len(self.running) > cache.available_pages:
+        growth = self._growth(request.prompt_length, len(request.tokens), request.limit, bool(request.spec.stop_ids))
+        if not outlook.admit(own_pages + sum(not node.holders for node in path), int(growth), cache.available_pages):
             return Admission.NO_ROOM
 
         cache.hold(path)

@@ -11,6 +11,7 @@ from headrace.engine.request import Request
 
 WINDOW = 128  # only the oldest are ranked, so a long queue costs no more than a short one
 PATIENCE = 32  # once so many have passed a request, it goes next, and room is saved for it
+_MOST_REFUSALS = 8  # in one round; by then the pool is as good as full
 
 
 class Admission(enum.Enum):
@@ -45,6 +46,7 @@ class WaitingQueue:
     def admit(self, cached_pages: Callable[[Request], int], offer: Callable[[Request], Admission]) -> None:
         """Offer each request a seat in turn, and drop those that take one."""
         offered: set[Request] = set()
+        refusals = 0
 
         def rank(request: Request) -> tuple[int, ...]:
             return (0,) if request.overtaken >= PATIENCE else (1, -request.spec.priority, -cached_pages(request))
@@ -53,7 +55,8 @@ class WaitingQueue:
             offered.update(window)
             for request in sorted(window, key=rank):
                 admission = offer(request)
-                if admission is Admission.NO_ROOM and request.overtaken >= PATIENCE:
+                refusals += admission is Admission.NO_ROOM
+                if admission is Admission.NO_ROOM and (request.overtaken >= PATIENCE or refusals == _MOST_REFUSALS):
                     return
                 if admission is Admission.SEATED:
                     for older in itertools.islice(

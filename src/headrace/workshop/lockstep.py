@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,8 @@ async def _supervise(engines: Engines, done: Future[None]) -> None:
     async with contextlib.aclosing(engines):
         await engines.start(only_followers=True)
         finished = asyncio.wrap_future(done)
-        await asyncio.wait([finished, asyncio.ensure_future(engines.ended.wait())], return_when=asyncio.FIRST_COMPLETED)
+        reasons: list[asyncio.Future[Any]] = [finished, asyncio.ensure_future(engines.ended.wait())]
+        await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
         if engines.failure:  # rank 0 usually meets the same fault and says so; if not, it would wait for the lost rank
             await asyncio.wait([finished], timeout=3)
             if not finished.done():
