@@ -12,6 +12,7 @@ import pytest
 import transformers
 
 import headrace
+from headrace import api, terminal
 from tests.support.checkpoints import edit_json
 from tests.support.servers import wait_until
 
@@ -77,6 +78,13 @@ def test_bad_input_raises_and_leaves_the_engine_usable(engine, arguments, named)
     with pytest.raises(headrace.InputError, match=named):
         engine.generate(**arguments)
     assert len(engine.generate("a", SEEDED)["output_ids"]) == 10
+
+
+def test_a_slow_batch_shows_progress_before_any_of_it_ends(engine, capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(api, "_PROGRESS_SECONDS", 0.001)
+    engine.generate("a", ENDLESS | {"n": 4})
+    assert capsys.readouterr().err.startswith("Generating: 0/4")
 
 
 def test_defaults_come_from_the_checkpoint(engine, tiny, tmp_path):

@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from concurrent.futures import wait
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -21,6 +22,8 @@ from headrace.options import Options, checked
 from headrace.terminal import progress_bar
 
 T = TypeVar("T")
+
+_PROGRESS_SECONDS = 0.2
 
 
 class Engine:
@@ -79,7 +82,14 @@ class Engine:
         if job.stream:
             return self._iterate(job.frames())
         with progress_bar("Generating", len(job.generations)) as advance:
-            self._call(job.wait(advance))
+            shown = 0
+
+            def show() -> None:
+                nonlocal shown
+                before, shown = shown, job.finished
+                advance(shown - before)
+
+            self._call(job.wait(), meanwhile=show if len(job.generations) > 1 else None)
         return job.reply()
 
     def _iterate(self, frames: AsyncGenerator[list[Json]]) -> Iterator[Json]:
@@ -90,12 +100,14 @@ class Engine:
         while batch := self._call(next_frames()):
             yield from batch
 
-    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+    def _call(self, work: Coroutine[Any, Any, T], meanwhile: Callable[[], None] | None = None) -> T:
         if not self._finalizer.alive:
             work.close()
             raise EngineError("The engine has been shut down.")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            while meanwhile and not wait([future], _PROGRESS_SECONDS).done:
+                meanwhile()
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, so that the work stops too

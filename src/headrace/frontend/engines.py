@@ -48,6 +48,8 @@ class Engines:
 
     async def ready(self) -> list[Ready]:
         answers = await asyncio.gather(*self._loading, return_exceptions=True)
+        if self.placements[0].ranks == 1:  # nobody meets there
+            self._scratch.cleanup()
         if self.failure:
             raise self.failure
         return [answer for answer in answers if isinstance(answer, Ready)]

@@ -17,7 +17,7 @@ from headrace.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 16_384
 MAX_NUMBERS = 1 << 24
-_GREEDY_BELOW = 1e-6
+_GREEDY_TEMPERATURE, _GREEDY_TOP_P = 1e-6, 1e-9  # smaller ones would vanish in float32 arithmetic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +173,9 @@ class Intake:
             raise InputError("The keys of logit_bias must be token ids.", "logit_bias") from None
         self._check_ids(list(bias), "logit_bias")
         return {
-            "temperature": 0.0 if temperature < _GREEDY_BELOW or top_k == 1 or top_p == 0 else temperature,
+            "temperature": 0.0
+            if temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p < _GREEDY_TOP_P
+            else temperature,
             "top_k": top_k if 0 < top_k < self.vocab_size else 0,
             "top_p": top_p,
             "min_p": setting("min_p", 0.0),

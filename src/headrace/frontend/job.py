@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from headrace.frontend.generation import Generation
@@ -16,6 +16,7 @@ class Job(ABC):
 
     def __init__(self, service: Service, generations: list[Generation], stream: bool) -> None:
         self.service, self.generations, self.stream = service, generations, stream
+        self.finished = 0  # generations, so far
 
     @abstractmethod
     def reply(self) -> Any:
@@ -28,10 +29,10 @@ class Job(ABC):
     def closing(self) -> Iterator[Json]:
         return iter(())
 
-    async def wait(self, on_finished: Callable[[int], None] = lambda count: None) -> None:
+    async def wait(self) -> None:
         async with contextlib.aclosing(self.service.run(self.generations)) as updates:
             async for index in updates:
-                on_finished(int(bool(self.generations[index].finish)))
+                self.finished += bool(self.generations[index].finish)
 
     async def frames(self) -> AsyncGenerator[list[Json]]:
         async with contextlib.aclosing(self.service.run(self.generations)) as updates:

@@ -96,7 +96,7 @@ class Link(asyncio.Protocol):
 def _start_process(connection: socket.socket) -> "subprocess.Popen[bytes]":
     with connection:
         command = [sys.executable, "-P", "-m", "headrace.worker", str(connection.fileno())]
-        # In a session of its own, so that Ctrl-C reaches the front end alone and open requests can finish.
+        # Detached from the terminal, so that Ctrl-C reaches the front end alone and open requests can finish.
         return subprocess.Popen(
             command, stdin=subprocess.DEVNULL, pass_fds=[connection.fileno()], start_new_session=True
         )

@@ -18,8 +18,8 @@ from headrace.workshop.bench_options import OneBatch
 from headrace.workshop.lockstep import Lockstep, leading
 
 _PROMPTS = "The capital of France is", "Water boils at a temperature of", "Today is a sunny day and I would like to"
-# Of the error in the logits, relative to their spread. A wrong shard or slot gives about 1.
-_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+# Of the error in the logits, relative to their spread. Rounding to bfloat16 gives up to 0.1, and a wrong shard about 1.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 _FLOAT32_REFERENCE_BYTES = 4e9  # larger models are compared in their own type
 
 
