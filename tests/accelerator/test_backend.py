@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.backends.torch.fused import FusedOps
 from headrace.backends.torch.plain import PlainOps
 from headrace.backends.torch.weights import Matrix, load_weights
 from headrace.checkpoint.folder import read_config
@@ -11,6 +12,7 @@ from headrace.checkpoint.tensors import Safetensors
 from headrace.engine.batch import pack
 from headrace.engine.messages import Submit
 from headrace.engine.request import Request, Rows
+from headrace.errors import EngineError
 from headrace.models import build_model
 from headrace.models.sharding import Shard
 from tests.accelerator import DEVICE, KERNEL_DTYPES, ON_GPU, TORCH
@@ -114,6 +116,17 @@ def test_graphs_and_eager_steps_of_every_size_agree_and_nothing_compiles_late(tm
         finally:
             triton.knobs.runtime.jit_post_compile_hook = None
     assert late == []
+
+
+def test_the_check_at_start_passes_sound_kernels_and_catches_a_wrong_one(tmp_path, monkeypatch):
+    folder = save_model(tmp_path, dtype=torch.float16, num_hidden_layers=1)
+    with real_driver(folder, **TORCH, kernels="triton", disable_cuda_graph=True) as driver:
+        driver.backend.check_kernels()
+        monkeypatch.setattr(
+            FusedOps, "gated_linear", lambda ops, h, weight, _: ops.linear(h, weight)[:, :160].contiguous()
+        )
+        with pytest.raises(EngineError, match="--kernels plain"):
+            driver.backend.check_kernels()
 
 
 def test_the_plain_ops_have_transformers_gradients(tmp_path):

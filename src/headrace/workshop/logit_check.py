@@ -17,7 +17,7 @@ from headrace.worker import load
 from headrace.workshop.bench_options import OneBatch
 from headrace.workshop.lockstep import Lockstep, leading
 
-_PROMPTS = "The capital of France is", "Water boils at a temperature of", "Today is a sunny day and I would like to"
+PROMPTS = "The capital of France is", "Water boils at a temperature of", "Today is a sunny day and I would like to"
 # Of the error in the logits, relative to their spread. Rounding to bfloat16 gives up to 0.1, and a wrong shard about 1.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 _FLOAT32_REFERENCE_BYTES = 4e9  # larger models are compared in their own type
@@ -26,21 +26,15 @@ _FLOAT32_REFERENCE_BYTES = 4e9  # larger models are compared in their own type
 def check_logits(sources: Sources, plan: OneBatch) -> None:
     """Prefill in two parts and decode, then compare every position's logits with a reference's."""
     options, tokenizer = sources.options, Tokenizer(sources.tokenizer_folder) if sources.tokenizer_folder else None
-    random_ids = np.random.default_rng(0).integers(sources.vocab_size, size=(3, plan.cut_len + 4)).tolist()
-    prompts = [tokenizer.encode(text) for text in _PROMPTS] if tokenizer else random_ids
+    random_ids = np.random.default_rng(0).integers(sources.vocab_size, size=(len(PROMPTS), plan.cut_len + 4)).tolist()
+    prompts = [tokenizer.encode(text) for text in PROMPTS] if tokenizer else random_ids
     with leading(sources) as opened:
         sequences, ours = _logprobs(opened, sources.vocab_size, prompts, plan.output_len[0], plan.cut_len)
         facts = opened.facts
     del opened  # the reference needs its memory
-    for title, positions in (
-        ("first half", [min(plan.cut_len, len(p)) for p in prompts]),
-        ("final", map(len, prompts)),
-    ):
-        print(
-            f"prefill logits ({title}), as logprobs:",
-            np.stack([rows[end - 1] for rows, end in zip(ours, positions, strict=True)]),
-            sep="\n",
-        )
+    for title, cut in (("first half", plan.cut_len), ("final", None)):
+        print(f"prefill logits ({title}), as logprobs:")
+        print(np.stack([rows[len(prompt[:cut]) - 1] for rows, prompt in zip(ours, prompts, strict=True)]))
     for sequence in sequences:
         print(repr("".join(map(Detokenizer(tokenizer).feed, sequence))) if tokenizer else sequence)
 
@@ -50,10 +44,8 @@ def check_logits(sources: Sources, plan: OneBatch) -> None:
         with contextlib.closing((other := load(alone, sources.folder, ALONE)).backend):
             wanted = [_logprobs(other, sources.vocab_size, [s], 1, None)[1][0] for s in sequences]
     else:
-        name, wanted = (
-            "transformers",
-            _transformers_logprobs(sources, sequences, sum(facts["weights_bytes_per_device"])),
-        )
+        name = "transformers"
+        wanted = _transformers_logprobs(sources, sequences, sum(facts["weights_bytes_per_device"]))
     error = max(_relative_error(*pair) for pair in zip(ours, wanted, strict=True))
     tolerance = plan.tolerance or _TOLERANCES[facts["dtype"]]
     if not error <= tolerance:
@@ -69,14 +61,14 @@ def _logprobs(
     batch = Lockstep(opened, [Submit(0, prompt, new_tokens, logprobs=everything) for prompt in prompts])
     state, rows = batch.state, [list[NDArray[np.float32]]() for _ in prompts]
     while (going := state.known < state.limit).any():
-        state.computed[~going], before = state.known[~going], np.where(going, state.computed, state.known)
+        state.computed[~going] = state.known[~going]  # so that a finished row takes no more steps
+        before = state.computed.copy()
         flat = np.concatenate([samples.probe_logprobs for samples in batch.advance(cut)]).reshape(-1, vocab_size)
         for own, part in zip(rows, np.split(flat, (state.computed - before).cumsum()[:-1]), strict=True):
             own.append(part)
         cut = None
-    return [state.tokens[row, : known - 1].tolist() for row, known in enumerate(state.known)], list(
-        map(np.concatenate, rows)
-    )
+    sequences = [state.tokens[row, : known - 1].tolist() for row, known in enumerate(state.known)]
+    return sequences, [np.concatenate(parts) for parts in rows]
 
 
 def _transformers_logprobs(

@@ -20,15 +20,14 @@ from headrace.options import Options
 from headrace.placement import leads
 from headrace.workshop.bench_options import OneBatch
 from headrace.workshop.lockstep import Lockstep, leading, pages_each
-from headrace.workshop.logit_check import check_logits
+from headrace.workshop.logit_check import PROMPTS, check_logits
 
 
 def run(options: Options, plan: OneBatch) -> None:
     if options.dp_size > 1:
         raise InputError("One batch runs on one replica. Leave out --dp-size.")
-    sources = fetch_sources(
-        dataclasses.replace(options, max_running_requests=options.max_running_requests or max(*plan.batch_size, 3))
-    )
+    rows = options.max_running_requests or max(*plan.batch_size, len(PROMPTS))
+    sources = fetch_sources(dataclasses.replace(options, max_running_requests=rows))
     if not leads(options):
         asyncio.run(Engines(sources).follow())
     elif plan.correct:
@@ -45,33 +44,22 @@ def _time_all(opened: Opened, vocab_size: int, plan: OneBatch) -> None:
     _time(opened, vocab_size, shapes[0][0], min(shapes[0][1], 64), min(shapes[0][2], 4))  # a warm-up
     for size, input_len, output_len in shapes:
         prefill, *decodes = _time(opened, vocab_size, size, input_len, output_len)
-        total = prefill + sum(decodes)
-        row: dict[str, Any] = {
-            "run_name": plan.run_name,
-            "batch_size": size,
-            "input_len": input_len,
-            "output_len": output_len,
-        }
         print(f"Batch size {size}, {input_len} tokens in, {output_len} out")
-        lines = [("Prefill. latency:", "prefill_latency", "prefill_throughput", prefill, size * input_len)]
+        row = {"run_name": plan.run_name, "batch_size": size, "input_len": input_len, "output_len": output_len}
+        row |= _report("Prefill.", "prefill_latency", "prefill_throughput", prefill, size * input_len)
         if decodes:
-            lines.append(
-                (
-                    "Decode.  median latency:",
-                    "median_decode_latency",
-                    "median_decode_throughput",
-                    statistics.median(decodes),
-                    size,
-                )
-            )
-        lines.append(("Total. latency:", "total_latency", "overall_throughput", total, size * (input_len + output_len)))
-        for title, latency, throughput, seconds, tokens in lines:
-            print(f"{title} {seconds:.5f} s, throughput: {tokens / seconds:9.2f} token/s", flush=True)
-            row |= {latency: seconds, throughput: tokens / seconds}
+            median = statistics.median(decodes)
+            row |= _report("Decode.  median", "median_decode_latency", "median_decode_throughput", median, size)
+        total, tokens = prefill + sum(decodes), size * (input_len + output_len)
+        row |= _report("Total.", "total_latency", "overall_throughput", total, tokens)
+        row["weights_bytes_per_device"] = opened.facts["weights_bytes_per_device"]
         if plan.result_filename:
-            _append(
-                Path(plan.result_filename), row | {"weights_bytes_per_device": opened.facts["weights_bytes_per_device"]}
-            )
+            _append(Path(plan.result_filename), row)
+
+
+def _report(title: str, latency_key: str, throughput_key: str, seconds: float, tokens: int) -> dict[str, float]:
+    print(f"{title} latency: {seconds:.5f} s, throughput: {tokens / seconds:9.2f} token/s", flush=True)
+    return {latency_key: seconds, throughput_key: tokens / seconds}
 
 
 def _time(opened: Opened, vocab_size: int, size: int, input_len: int, output_len: int) -> list[float]:

@@ -14,9 +14,13 @@ from headrace.backends.torch.sampling import Chooser, choose_plainly, sample_row
 from headrace.backends.torch.weights import Loaded
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import DRAW, EDIT, Draws, Ints, Samples, Step
+from headrace.errors import EngineError
 from headrace.models.base import Model
 from headrace.models.sharding import Shard
 from headrace.models.weights import Table
+
+_CHECKED_STEPS = 40, 8, 1  # one for each kind of product
+_GROSS_ERROR = 0.5  # of the last hidden state; rounding to bfloat16 stays far below
 
 
 def slice_rows(vocab_size: int, device: torch.device) -> int:
@@ -83,13 +87,31 @@ class TorchBackend:
     def warm_up(self, capture: bool) -> None:
         """Compile every kernel and reach the peak of memory now, so that no request stalls on either."""
         if capture and self._graphs:
-            self._graphs.capture(_prefill(1, 0))
+            self._graphs.capture(_span(0, 1, 0))
         largest = min(self._capacity.prefill_tokens, self._capacity.context_length)
         for tokens, rows in ((largest, self._slice_rows), (FEW_ROWS + 1,) * 2, (2, 2), (1, 1)):
-            self.forward(step := _prefill(min(tokens, largest), rows))
+            self.forward(step := _span(0, min(tokens, largest), rows))
             records = np.zeros(len(step.logit_rows), DRAW)
             starts = np.zeros(len(records) + 1, np.int32)
             self.sample(Draws(records, starts, np.empty(0, EDIT), starts, np.empty(0, np.int32)))
+
+    @torch.no_grad()
+    def check_kernels(self) -> None:
+        """Compare the kernels with their twins on this very card and model, before any answer depends on them."""
+        if not self._graphs:
+            return
+        plain, cached = PlainOps(self._ops.shard, self._device), 0
+        for tokens in _CHECKED_STEPS if sum(_CHECKED_STEPS) <= self._capacity.context_length else (1,):
+            step = _span(cached, tokens, 0, self._model.config.vocab_size)
+            wanted = self._model.forward(plain, self._weights, self._kv, plain.stage(step))[0].float()
+            self._pool[:, cached : cached + tokens] = 0
+            error = ((self._graphs(step)[:tokens] - wanted).norm(dim=1) / wanted.norm(dim=1)).median().item()
+            if wanted.isfinite().all() and not error < _GROSS_ERROR:
+                raise EngineError(
+                    f"The Triton kernels disagree with plain PyTorch by {error:.2g} on a step of {tokens} tokens. "
+                    "Pass --disable-cuda-graph, or failing that --kernels plain."
+                )
+            cached += tokens
 
     def close(self) -> None:
         if self._graphs:
@@ -105,9 +127,17 @@ class TorchBackend:
         return logits
 
 
-def _prefill(tokens: int, logit_rows: int) -> Step:
-    entries, (zero,) = np.arange(tokens, dtype=np.int32), np.zeros((1, 1), np.int32)
-    starts, table = np.array([0, tokens], np.int32), entries[None, : -(-tokens // PAGE_SIZE)]
+def _span(cached: int, tokens: int, logit_rows: int, vocab_size: int = 1) -> Step:
+    """A step of one request that lies on the first pages, with arbitrary tokens below `vocab_size`."""
+    entries = np.arange(cached, cached + tokens, dtype=np.int32)
     return Step(
-        0 * entries, entries, entries, np.zeros(tokens, np.uint64), starts, zero, zero, table, entries[:logit_rows]
+        tokens=(entries + 100) * 37 % vocab_size,
+        positions=entries,
+        slots=entries,
+        ancestors=np.zeros(tokens, np.uint64),
+        span_starts=np.array([0, tokens], np.int32),
+        span_cached=entries[:1],
+        span_guesses=np.zeros(1, np.int32),
+        page_table=np.arange(entries[-1] // PAGE_SIZE + 1, dtype=np.int32)[None],
+        logit_rows=np.arange(min(logit_rows, tokens), dtype=np.int32),
     )

@@ -45,14 +45,8 @@ def open_torch(setup: Setup, device_name: str) -> Opened:
     kernels = "triton" if card else "plain"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     if placement.rank == 0:
-        log.info(
-            "Loading %s in %s on %d x %s (torch, %s kernels).",
-            options.model_path,
-            setup.dtype,
-            placement.ranks,
-            name,
-            kernels,
-        )
+        where = f"{placement.ranks} x {name} (torch, {kernels} kernels)"
+        log.info("Loading %s in %s on %s.", options.model_path, setup.dtype, where)
         log.info("%s", describe(capacity, footprint))
 
     weights = load_weights(model.table, setup.source, shard, dtype, device, setup.threads)
@@ -60,6 +54,7 @@ def open_torch(setup: Setup, device_name: str) -> Opened:
     if device.type == "cuda":
         gather(0)  # a rank that is still loading would leave the others spinning on their cards
         backend.warm_up(capture=graphs)
+        backend.check_kernels()
     facts = {
         "backend": "torch",
         "device": device.type,
@@ -130,12 +125,8 @@ def _footprint(setup: Setup, shard: Shard, device: torch.device, total_bytes: in
     spec, on_gpu = shard.attention(model.attentions[0]), device.type == "cuda"
     heads = (spec.query_heads + spec.kv_heads) * spec.head_dim
     # At the peak: a slice of logits, their logprobs or the sampler's list, and two more while ranks join theirs.
-    logits_bytes = (
-        4
-        * slice_rows(config.vocab_size, device)
-        * config.vocab_size
-        * (2 if shard.ranks == 1 and not model.logit_cap else 4)
-    )
+    copies = 2 if shard.ranks == 1 and not model.logit_cap else 4
+    logits_bytes = copies * slice_rows(config.vocab_size, device) * config.vocab_size * 4
     prefill_tokens = (8192 if total_bytes > 60 * _GIB else 2048) if on_gpu else 512
     return Footprint(
         total_bytes=total_bytes,

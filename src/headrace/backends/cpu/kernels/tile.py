@@ -116,16 +116,12 @@ class _Generator:
             ahead = advance(b, self.ahead, b.sdiv(b.mul(ahead_offset, self.pace), I64(CHUNK)), w_size)
             with cgutils.for_range(b, I64(PANEL // 2)) as pair:
                 for line in range(lines if columns.start == 0 else 0):
-                    self._prefetch(
-                        advance(b, ahead, b.mul(b.add(b.mul(pair.index, I64(lines)), I64(line)), line_stride))
-                    )
+                    lines_so_far = b.add(b.mul(pair.index, I64(lines)), I64(line))
+                    self._prefetch(advance(b, ahead, b.mul(lines_so_far, line_stride)))
+                x_pair = advance(b, x_chunk, pair.index, 2 * x_size)
+                w_pair = advance(b, w_chunk, pair.index, pair_bytes)
                 emit_pair = self._emit_dot if self.x_type == BFLOAT16 else self._emit_multiply_adds
-                emit_pair(
-                    advance(b, x_chunk, pair.index, 2 * x_size),
-                    advance(b, w_chunk, pair.index, pair_bytes),
-                    columns,
-                    sums,
-                )
+                emit_pair(x_pair, w_pair, columns, sums)
         for row, row_sums in enumerate(sums):
             out_row = advance(b, self.out, self.out_stride, row * 4)
             for column, total in zip(columns, row_sums, strict=True):
