@@ -18,7 +18,7 @@ import msgspec
 
 from headrace.backends.choice import open_backend
 from headrace.backends.setup import IDLE_SECONDS, Opened, Setup
-from headrace.checkpoint.folder import parse_object, read_config
+from headrace.checkpoint.folder import read_config
 from headrace.checkpoint.tensors import DummyTensors, Safetensors, TensorSource, dtype_named
 from headrace.engine.core import Core
 from headrace.engine.messages import Abort, Inspect, Outputs, Submit
@@ -37,7 +37,7 @@ _ORPHAN_SECONDS = 3.0  # for rank 0 to dismiss the others
 def load(
     options: Options, folder: Path, placement: Placement = ALONE, give_up: Callable[[str], None] = log.error
 ) -> Opened:
-    config = read_config(folder, parse_object(options.json_model_override_args, "--json-model-override-args"))
+    config = read_config(folder, options.json_model_override_args)
     model = build_model(config)
     source: TensorSource
     if options.load_format == "dummy":

@@ -131,7 +131,7 @@ def test_the_check_at_start_passes_sound_kernels_and_catches_a_wrong_one(tmp_pat
 
 def test_the_plain_ops_have_transformers_gradients(tmp_path):
     folder, ids = save_model(tmp_path), PROMPT[:16]
-    model = build_model(read_config(folder, {}))
+    model = build_model(read_config(folder))
     shard = Shard(model.config)
     weights = load_weights(model.table, Safetensors(folder, model), shard, torch.float32, DEVICE, threads=1)
     first: Matrix = weights.layers[0]["qkv"]

@@ -33,11 +33,11 @@ def parse_object(text: str | bytes, source: object) -> dict[str, Any]:
     return value
 
 
-def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     path = folder / "config.json"
     if not path.is_file():
         raise InputError(f"{folder} has no config.json. Give a folder that transformers' save_pretrained wrote.")
-    return parse_object(path.read_bytes(), path) | overrides
+    return parse_object(path.read_bytes(), path) | parse_object(overrides, "--json-model-override-args")
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:

@@ -106,7 +106,7 @@ class Scheduler:
 
     def _prefill_budget(self, decoding: int) -> int:
         full, gentle = self.capacity.prefill_tokens, self.capacity.gentle_prefill_tokens
-        # Prompts keep at least half of a step, however many requests decode.
+        # The budget grows with the number that decode, so that a crowd of them does not squeeze prompts out.
         return min(max(gentle, decoding), full) if gentle and decoding else full
 
     def _pages_for(self, tokens: int) -> int:

@@ -172,10 +172,9 @@ class Intake:
         except (TypeError, ValueError):
             raise InputError("The keys of logit_bias must be token ids.", "logit_bias") from None
         self._check_ids(list(bias), "logit_bias")
+        is_greedy = temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p < _GREEDY_TOP_P
         return {
-            "temperature": 0.0
-            if temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p < _GREEDY_TOP_P
-            else temperature,
+            "temperature": 0.0 if is_greedy else temperature,
             "top_k": top_k if 0 < top_k < self.vocab_size else 0,
             "top_p": top_p,
             "min_p": setting("min_p", 0.0),

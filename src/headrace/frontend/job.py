@@ -12,11 +12,15 @@ Json = dict[str, Any]
 
 
 class Job(ABC):
-    """Building one does all the checking and tokenising, and touches nothing shared."""
+    """Building one does all the checking and tokenising, and may happen on any thread."""
 
     def __init__(self, service: Service, generations: list[Generation], stream: bool) -> None:
         self.service, self.generations, self.stream = service, generations, stream
-        self.finished = 0  # generations, so far
+
+    @property
+    def finished(self) -> int:
+        """How many of the generations are."""
+        return sum(bool(generation.finish) for generation in self.generations)
 
     @abstractmethod
     def reply(self) -> Any:
@@ -31,8 +35,8 @@ class Job(ABC):
 
     async def wait(self) -> None:
         async with contextlib.aclosing(self.service.run(self.generations)) as updates:
-            async for index in updates:
-                self.finished += bool(self.generations[index].finish)
+            async for _ in updates:
+                pass
 
     async def frames(self) -> AsyncGenerator[list[Json]]:
         async with contextlib.aclosing(self.service.run(self.generations)) as updates:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoint.folder import GenerationConfig, parse_object, read_config, read_generation_config
+from headrace.checkpoint.folder import GenerationConfig, read_config, read_generation_config
 from headrace.checkpoint.hub import fetch_settings, fetch_weights
 from headrace.models import build_model
 from headrace.options import Options
@@ -26,10 +26,9 @@ def fetch_sources(options: Options) -> Sources:
     """Blocks, so that Ctrl-C stops a download at once."""
     configure_logging(options.log_level)
     place(options, Path())  # refuses flags that contradict each other before anything is downloaded
-    overrides = parse_object(options.json_model_override_args, "--json-model-override-args")
     own_tokenizer = not (options.skip_tokenizer_init or options.tokenizer_path)
     folder = fetch_settings(options.model_path, with_tokenizer=own_tokenizer)
-    config, generation = read_config(folder, overrides), read_generation_config(folder)
+    config, generation = read_config(folder, options.json_model_override_args), read_generation_config(folder)
     model = build_model(config)  # refuses an unknown architecture before its weights are downloaded
     tokenizer_folder = folder if own_tokenizer else None
     if options.tokenizer_path and not options.skip_tokenizer_init:
