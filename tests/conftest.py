@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -26,6 +27,15 @@ transformers.logging.disable_progress_bar()
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/accelerator on the GPU")
+
+
+@pytest.fixture
+def logged(caplog):
+    """Warnings about a checkpoint. Headrace's do not reach the root logger."""
+    (logger := logging.getLogger("headrace.checkpoint")).addHandler(caplog.handler)
+    caplog.handler.setLevel(logging.WARNING)
+    yield caplog
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture(scope="session")

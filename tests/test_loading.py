@@ -9,7 +9,8 @@ import pytest
 
 import headrace
 from headrace import host
-from headrace.checkpoint.tensors import BFLOAT16, DummyTensors
+from headrace.checkpoint.dummy import DummyTensors
+from headrace.checkpoint.tensors import BFLOAT16
 from headrace.models.weights import Axis, Stored
 from tests.support.checkpoints import SMOL, edit_json
 from tests.support.servers import HEADRACE
@@ -25,7 +26,7 @@ def folder(tiny, tmp_path):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported"),
         ({"architectures": ["LlavaForConditionalGeneration"]}, "LlavaForConditionalGeneration is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_act": "relu"}, "relu"),
         ({"hidden_size": "wide"}, "hidden_size"),

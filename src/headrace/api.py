@@ -12,10 +12,13 @@ import numpy as np
 
 from headrace.backends.choice import is_plain_cpu
 from headrace.errors import EngineError, InputError
+from headrace.frontend.adapters import Listing
 from headrace.frontend.chat import Chat, chat_prompt
-from headrace.frontend.job import Json
+from headrace.frontend.embedding import EncodeJob
+from headrace.frontend.job import Job, Json
 from headrace.frontend.native import GenerateJob
 from headrace.frontend.params import parse
+from headrace.frontend.score import ScoreJob
 from headrace.frontend.service import Service
 from headrace.frontend.sources import fetch_sources
 from headrace.options import Options, checked
@@ -65,6 +68,30 @@ class Engine:
         body = {"sampling_params": {"max_new_tokens": None} | (sampling_params or {})} | fields
         return self._answer(GenerateJob(self._service, _body(body), prompt))
 
+    def encode(
+        self, prompt: str | list[str] | None = None, input_ids: list[int] | list[list[int]] | None = None, **fields: Any
+    ) -> Any:
+        """The reply of `/encode`, from a model that embeds."""
+        body = _body({"text": prompt, "input_ids": input_ids} | fields, EncodeJob.FIELDS)
+        return self._answer(EncodeJob(self._service, body, bounded=False))
+
+    def score(self, query: str | list[int], items: Any, label_token_ids: list[int], **fields: Any) -> list[list[float]]:
+        """The `scores` of `/v1/score`: for each item, the probability of each label."""
+        body = _body({"query": query, "items": items, "label_token_ids": label_token_ids} | fields, ScoreJob.FIELDS)
+        scores: list[list[float]] = self._answer(ScoreJob(self._service, body, bounded=False))["scores"]
+        return scores
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> None:
+        """Requests then choose it with `lora_path=lora_name`."""
+        fields = {"lora_name": lora_name, "lora_path": _plain(lora_path), "pinned": pinned}
+        self._call(self._service.load_adapter(parse(fields, Listing)))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        async def unload() -> None:
+            self._service.adapters.remove(lora_name)
+
+        self._call(unload())
+
     def flush_cache(self) -> None:
         self._call(self._service.flush_cache())
 
@@ -81,7 +108,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _answer(self, job: GenerateJob) -> Any:
+    def _answer(self, job: Job) -> Any:
         if job.stream:
             return self._iterate(job.frames())
         with progress_bar("Generating", len(job.generations)) as advance:
@@ -116,9 +143,10 @@ class Engine:
             future.cancel()  # after Ctrl-C, so that the work stops too
 
 
-def _body(fields: Json) -> Json:
-    if unknown := fields.keys() - GenerateJob.FIELDS:
-        raise InputError(f"There is no argument {min(unknown)}. Sampling settings go in sampling_params.")
+def _body(fields: Json, known: frozenset[str] = GenerateJob.FIELDS) -> Json:
+    if unknown := fields.keys() - known:
+        hint = " Sampling settings go in sampling_params." * ("sampling_params" in known)
+        raise InputError(f"There is no argument {min(unknown)}.{hint}")
     return {name: _plain(value) for name, value in fields.items()}
 
 

@@ -59,6 +59,8 @@ def _lines(prompt: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _running(options: Options) -> Iterator[tuple[asyncio.Runner, Service]]:
+    if len(options.lora_paths or ()) > 1:
+        raise InputError("Replies in the terminal come from one adapter. Give --lora-paths only one.")
     with asyncio.Runner() as runner:
         service = runner.run(Service.start(fetch_sources(options), own_process=True))
         try:
@@ -69,7 +71,8 @@ def _running(options: Options) -> Iterator[tuple[asyncio.Runner, Service]]:
 
 async def _reply(service: Service, messages: list[Message], sampling: Json) -> str:
     prompt = chat_prompt(service.intake, Chat(messages=messages))
-    (generation,) = GenerateJob(service, {"sampling_params": sampling, "stream": True}, prompt).generations
+    body = {"sampling_params": sampling, "stream": True, "lora_path": next(iter(service.adapters.paths), None)}
+    (generation,) = GenerateJob(service, body, prompt).generations
     shown = 0
     try:
         async with contextlib.aclosing(service.run([generation])) as updates:

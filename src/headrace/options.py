@@ -12,10 +12,25 @@ from cyclopts import Parameter
 from headrace.errors import InputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_LORA_RANK = 1024
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Processes = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+Quantization = Literal[
+    "int8",
+    "int4",
+    "fp8",
+    "gguf",
+    "gptq",
+    "gptq_marlin",
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "w8a8_int8",
+    "w8a8_fp8",
+]
+Projection = Literal["all", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 T = TypeVar("T")
 
 
@@ -24,16 +39,38 @@ class Options:
     """What to load, and how to run it."""
 
     model_path: Annotated[str, Parameter(alias="--model")] = DEFAULT_MODEL
-    """A hub id, or a folder that transformers saved."""
+    """A hub id, a folder that transformers saved, a GGUF file, or REPO:Q4_K_M for a GGUF file on the hub."""
     _: dataclasses.KW_ONLY
     tokenizer_path: Annotated[str | None, Parameter(alias="--tokenizer")] = None
-    """Take the tokenizer from another hub id or folder, or from a .tok.json file."""
+    """Take the tokenizer from another hub id or folder, or from a GGUF or .tok.json file."""
     skip_tokenizer_init: bool = False
     """Load no tokenizer: token ids in, token ids out."""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = "auto"
     """`dummy` makes random weights and downloads none."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
-    """Of the weights and the KV cache. `auto` keeps the checkpoint's."""
+    """Of the arithmetic, the KV cache and the weights that are not quantised. `auto` keeps the checkpoint's."""
+    quantization: Annotated[Quantization | None, Parameter(alias="-q")] = None
+    """Quantise on load, with int8, int4 or fp8. A quantised checkpoint needs no flag, but may be named."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bf16", "bfloat16"] = "auto"
+    """fp8 holds twice the tokens. `auto` follows --dtype."""
+    is_embedding: bool = False
+    """Give embeddings in place of text. A checkpoint that was saved without a head needs no flag."""
+    enable_lora: bool = False
+    """Keep room for adapters that are loaded later. --lora-paths implies it."""
+    lora_paths: Annotated[
+        list[str] | None, Parameter(alias="--lora-modules", consume_multiple=True, json_list=False)
+    ] = None
+    """PEFT adapters to load at start, each as PATH, NAME=PATH, or JSON with lora_name, lora_path and pinned."""
+    max_loras_per_batch: Annotated[
+        int, msgspec.Meta(gt=0, le=256), Parameter(alias=["--max-loras", "--max-device-loras"])
+    ] = 8
+    """The most adapters in use at once. Requests for others wait."""
+    max_lora_rank: Annotated[int, msgspec.Meta(gt=0, le=MAX_LORA_RANK)] | None = None
+    """By default the largest of --lora-paths and at least 16, or 64 if none is given."""
+    lora_target_modules: Annotated[list[Projection] | None, Parameter(consume_multiple=True)] = None
+    """Keep room for adapters on these projections only. By default on all."""
+    max_loaded_loras: Annotated[Positive, Parameter(alias="--max-host-loras")] = 1024
+    """The most adapters in host memory."""
     json_model_override_args: Annotated[str, Parameter(alias="--hf-overrides")] = "{}"
     """A JSON object whose keys replace those of config.json."""
     context_length: Annotated[Positive | None, Parameter(alias="--max-model-len")] = None
@@ -96,6 +133,10 @@ class Options:
     """Native streams carry only what is new in each frame, not everything so far."""
     log_level: Literal["debug", "info", "warning", "error"] | None = None
     """The least severe messages to print. By default info for a server, and otherwise warning."""
+
+    @property
+    def has_8_bit_kv(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
     @property
     def tuning_tries(self) -> int:

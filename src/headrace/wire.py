@@ -5,8 +5,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from headrace.engine.messages import Abort, Inspect, Outputs, State, Submit, Vocabulary
+from headrace.engine.messages import Abort, DropAdapter, Inspect, Outputs, State, Submit, Vocabulary
 from headrace.engine.scheduler import Capacity
+from headrace.models.adapters import Adapter
 from headrace.options import Options
 from headrace.placement import Placement
 
@@ -37,7 +38,7 @@ class Failed(msgspec.Struct, tag=True):
     is_input_error: bool
 
 
-ToEngine = Start | Quiet | Vocabulary | Submit | Abort | Inspect
+ToEngine = Start | Quiet | Vocabulary | Submit | Abort | Inspect | Adapter | DropAdapter
 FromEngine = Ready | Dismissed | Failed | Outputs | State
 
 

@@ -21,12 +21,14 @@ from headrace.backends.mirror import IDLE_SECONDS
 from headrace.backends.opening import open_backend
 from headrace.backends.setup import Opened, Setup
 from headrace.checkpoint.folder import read_config
-from headrace.checkpoint.tensors import DummyTensors, Safetensors, TensorSource, dtype_named
+from headrace.checkpoint.source import open_source
+from headrace.checkpoint.tensors import BFLOAT16, dtype_named
 from headrace.engine.core import Core
-from headrace.engine.messages import Abort, Inspect, Output, Outputs, Submit, Vocabulary
+from headrace.engine.messages import Abort, DropAdapter, Inspect, Output, Outputs, Submit, Vocabulary
 from headrace.errors import EngineError, InputError
 from headrace.grammar.gate import Gate
 from headrace.models import build_model
+from headrace.models.adapters import Adapter
 from headrace.options import Options
 from headrace.placement import ALONE, Placement
 from headrace.terminal import configure_logging
@@ -47,14 +49,14 @@ def load(options: Options, folder: Path, placement: Placement = ALONE, **callbac
 
 def set_up(options: Options, folder: Path, placement: Placement = ALONE, **callbacks: Any) -> Setup:
     config = read_config(folder, options.json_model_override_args)
-    model = build_model(config)
-    source: TensorSource
-    if options.load_format == "dummy":
-        source = DummyTensors(dtype_named(config.get("torch_dtype") or config.get("dtype") or "bfloat16"))
-    else:
-        source = Safetensors(folder, model)
+    model = build_model(config, options.is_embedding)
+    source = open_source(folder, config, model, options)
     dtype = source.dtype if options.dtype == "auto" else dtype_named(options.dtype)
-    return Setup(options, placement, model, source, dtype, **callbacks)
+    if options.kv_cache_dtype in ("bf16", "bfloat16") and dtype != BFLOAT16:
+        raise InputError(f"--kv-cache-dtype {options.kv_cache_dtype} needs --dtype bfloat16, and this runs in {dtype}.")
+    setup = Setup(options, placement, model, source, dtype, **callbacks)
+    model.table.map(setup.shard(0).coding)  # every rank refuses a cut that cannot be made, before any waits for another
+    return setup
 
 
 class _Peer:
@@ -149,6 +151,10 @@ def _lead(opened: Opened, peer: _Peer) -> None:
                         gate.abort(message.id)
                     case Vocabulary():
                         gate.learn(message)
+                    case Adapter():
+                        core.scheduler.adapters.library[message.key] = message
+                    case DropAdapter():
+                        del core.scheduler.adapters.library[message.key]
                     case Inspect():
                         if message.flush_cache:
                             core.scheduler.cache.flush()

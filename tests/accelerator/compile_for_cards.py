@@ -2,26 +2,35 @@
 
 import json
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from headrace.backends.torch.arrays import torch_dtype
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.card import Card
-from headrace.backends.torch.weights import Matrix
+from headrace.backends.torch.matrix import Matrix
+from headrace.checkpoint.slabs import coded_arrays
 from headrace.engine.scheduler import Capacity
-from headrace.models import build_model
-from headrace.models.sharding import Shard
 from headrace.models.weights import Role
+from headrace.options import Options
+from headrace.worker import set_up
 
-CARDS = {80: Card(108, 163 << 10, False), 86: Card(72, 99 << 10, False), 90: Card(132, 227 << 10, True)}
+CARDS = {80: Card(108, 163 << 10), 86: Card(72, 99 << 10), 90: Card(132, 227 << 10, True, True)}
 SIZES = {"num_hidden_layers": 1, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+LLAMA = {"architectures": ["LlamaForCausalLM"], "vocab_size": 128_256, "num_key_value_heads": 8}
+EXPERTS = {"architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 9000, "num_experts": 16}
 MODELS = {
-    "llama": ({"architectures": ["LlamaForCausalLM"], "vocab_size": 128_256, "num_key_value_heads": 8}, torch.bfloat16),
-    "gemma": ({"architectures": ["Gemma3ForCausalLM"], "vocab_size": 9000, "num_key_value_heads": 16}, torch.bfloat16),
-    "qwen": ({"architectures": ["Qwen2ForCausalLM"], "vocab_size": 9000, "num_key_value_heads": 4}, torch.float32),
-    "experts": ({"architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 9000, "num_experts": 16}, torch.bfloat16),
+    "llama": (LLAMA, {}),
+    "gemma": ({"architectures": ["Gemma3ForCausalLM"], "vocab_size": 9000, "num_key_value_heads": 16}, {}),
+    "qwen": ({"architectures": ["Qwen2ForCausalLM"], "vocab_size": 9000, "num_key_value_heads": 4}, {"dtype": "float"}),
+    "experts": (EXPERTS, {}),
+    "int4": (LLAMA, {"quantization": "int4"}),
+    "int4-experts": (EXPERTS, {"quantization": "int4"}),
+    "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
 }
 
 
@@ -46,21 +55,27 @@ def main(capability, model_name):
         assert kernel.asm["cubin"]
 
     triton.JITFunction.run = compile_only
-    (config, dtype), device = MODELS[model_name], torch.device("cpu")
-    model = build_model(SIZES | config)
+    config, flags = MODELS[model_name]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SIZES | config))
+        setup = set_up(Options(load_format="dummy", **flags), Path(folder))
 
     def unfilled(weight):
-        shape = Shard(model.config).fused_shape(weight.parts)
+        shape, dtype = setup.shard(0).fused_shape(weight.parts), torch_dtype(setup.dtype)
         bias = torch.empty(shape[0], dtype=dtype) if weight.biases else None
-        return torch.empty(shape) if weight.role is Role.SCALE else Matrix(torch.empty(shape, dtype=dtype), bias)
+        if not weight.coding:
+            return torch.empty(shape) if weight.role is Role.SCALE else Matrix(torch.empty(shape, dtype=dtype), bias)
+        words, *groups = (
+            torch.empty(size, dtype=torch_dtype(kind)) for size, kind in coded_arrays(weight, setup.shard(0))
+        )
+        return Matrix(words, bias, weight.coding, shape[-1], *groups)
 
     # cuBLAS's share is not the point here, and is slow on a CPU.
     torch.nn.functional.linear = lambda x, weight, bias: x.new_empty((len(x), len(weight)))
+    torch._scaled_mm = lambda x, weight, *_: torch.empty((len(x), weight.shape[1]), dtype=torch.bfloat16)
     torch.Tensor.addmm_ = lambda x, *_: x
-    capacity = Capacity(context_length=256, page_size=16, pages=16, max_running_requests=4, prefill_tokens=256)
-    backend = TorchBackend(
-        model, model.table.map(unfilled), Shard(model.config), capacity, dtype, device, CARDS[capability]
-    )
+    capacity = Capacity(context_length=256, page_size=16, pages=16, max_running_requests=4, prefill_tokens=300)
+    backend = TorchBackend(setup, setup.model.table.map(unfilled), capacity, torch.device("cpu"), CARDS[capability])
     torch.Tensor.gather = lambda x, dim, index: x[:, :1]  # no kernel ran, so no token is a valid index
     backend.warm_up(capture=False)
     print(json.dumps({"limit": CARDS[capability].shared_bytes, "kernels": list(compiled.values())}))

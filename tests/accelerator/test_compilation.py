@@ -26,6 +26,10 @@ EXPERTS = {"route", "grouped_rows", "combine", "one_row_down", "gate"}  # the la
         (86, "qwen"),
         (80, "experts"),
         (90, "experts"),
+        (86, "int4"),
+        (90, "int4-experts"),
+        (80, "fp8"),
+        (90, "fp8"),
     ],
 )
 def test_the_kernels_compile(capability, model):
@@ -33,7 +37,12 @@ def test_the_kernels_compile(capability, model):
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     report = json.loads(run.stdout)
-    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS ^ (EXPERTS if model == "experts" else set())
+    own = (
+        {"narrow_rows"} if (capability, model) == (90, "fp8") else {"expand"} if model[:3] in ("int", "fp8") else set()
+    )
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS ^ (
+        EXPERTS if "experts" in model else set()
+    ) | own
     for kernel in report["kernels"]:
         assert kernel["shared"] <= report["limit"], kernel
         assert kernel["overlaps"] == (capability >= 90 and kernel["name"] != "choose"), kernel

@@ -6,9 +6,9 @@ import torch
 
 from headrace.backends.torch.fused import FusedOps
 from headrace.backends.torch.plain import PlainOps
-from headrace.backends.torch.weights import Matrix, load_weights
+from headrace.backends.torch.weights import load_weights
 from headrace.checkpoint.folder import read_config
-from headrace.checkpoint.tensors import Safetensors
+from headrace.checkpoint.pretrained import Safetensors
 from headrace.engine.batch import pack
 from headrace.engine.messages import Submit
 from headrace.engine.request import Request, Rows
@@ -116,9 +116,9 @@ def test_the_plain_ops_have_transformers_gradients(tmp_path):
     model = build_model(read_config(folder))
     shard = Shard(model.config)
     weights = load_weights(model.table, Safetensors(folder, model), shard, np.dtype(np.float32), DEVICE, threads=1)
-    first: Matrix = weights.layers[0]["qkv"]
+    first = weights.layers[0]["qkv"]
     first.weight.requires_grad_()
-    state, ops = Rows(1, 16, 16), PlainOps(shard, DEVICE)
+    state, ops = Rows(1, 16, 16), PlainOps(shard, DEVICE, torch.float32)
     state.seat(Request(Submit(0, ids, 0)), [0], 0)
     step = ops.stage(pack(state, np.array([0]), np.array([16], np.int32), {}).step)
     kv = [torch.zeros((16, 2, 2, 32), device=DEVICE) for _ in model.attentions]

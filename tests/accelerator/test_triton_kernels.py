@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from headrace.backends.torch.card import Card
 from headrace.backends.torch.fused import FusedOps, choose_fused
+from headrace.backends.torch.kernels.weights import narrow_rows
+from headrace.backends.torch.matrix import Matrix
 from headrace.backends.torch.plain import PAGE_SIZE, PlainOps
 from headrace.backends.torch.sampling import choose_plainly
-from headrace.backends.torch.weights import Matrix
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import DRAW
+from headrace.models.coding import Coding, float8
 from headrace.models.ops import Routing
 from headrace.models.sharding import Shard
 from tests.accelerator import DEVICE, KERNEL_DTYPES, ON_GPU
@@ -28,7 +30,7 @@ EXAMPLES = 4 if ON_GPU else 1  # times as many; failures are not shrunk, which t
 def both_ops(spec, dtype, processors=4):
     shard = Shard(SimpleNamespace(vocab_size=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads))
     card = Card.of(DEVICE) if ON_GPU else Card(processors)
-    return PlainOps(shard, DEVICE), FusedOps(shard, DEVICE, card, spec, dtype, CAPACITY)
+    return PlainOps(shard, DEVICE, dtype), FusedOps(shard, DEVICE, card, spec, dtype, CAPACITY)
 
 
 def noise(*shape, dtype=torch.float32, scale=1.0):
@@ -67,6 +69,50 @@ def test_norms_and_products(dtype, rows, inputs, outputs, has_bias):
     plain, fused = both_ops(attention_spec(), dtype)
     for use in uses:
         assert_close(use(fused), use(plain), dtype)
+
+
+@pytest.mark.parametrize(
+    "coding",
+    [
+        Coding(4, 128),
+        Coding(5, 32, has_zeros=True),
+        Coding(6, 16),
+        Coding(3, 0),
+        Coding(8, 64, "float32"),
+        float8(),
+        float8(128),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("rows", [1, 9, 70, 257])
+def test_products_of_quantised_matrices(coding, rows):
+    torch.manual_seed(0)
+    dtype, inputs, groups = KERNEL_DTYPES[-1], 1100 if rows < 70 else 288, coding.groups(1120 if rows < 70 else 288)
+    shape = 48, -(-inputs // 32) * coding.bits
+    words = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=DEVICE) & (
+        ~0x40404040 if coding.is_float else -1
+    )
+    scales = noise(48, groups, dtype=getattr(torch, coding.scale_dtype), scale=inputs**-0.5 / (coding.middle or 1))
+    zeros = coding.middle + noise(48, groups, dtype=torch.float16) if coding.has_zeros else None
+    matrix, x = Matrix(words, noise(48, dtype=dtype), coding, inputs, scales, zeros), noise(rows, inputs, dtype=dtype)
+    plain, fused = both_ops(attention_spec(), dtype)
+    rounds_inputs = ON_GPU and coding == float8() and rows > 16
+    for use in (
+        lambda ops: ops.gated_linear(x, matrix, "silu"),
+        lambda ops: ops.add_linear(x[:, :48].clone(), x, matrix),
+    ):
+        assert_close(use(fused) / (1 + rounds_inputs), use(plain) / (1 + rounds_inputs), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, *[torch.float8_e4m3fn] * Card.of(DEVICE).has_float8])
+def test_rows_are_narrowed_as_torch_rounds_to_fp8(dtype):
+    x = noise(3, 1000) ** 5
+    out, scales = torch.empty_like(x, dtype=dtype), torch.empty(3, 1, device=DEVICE)
+    narrow_rows[(3,)](x, out, scales, 1000, 1024, OVERLAP=False)
+    torch.testing.assert_close(scales, x.abs().amax(1, keepdim=True) / 448)
+    ours, wanted = out.view(torch.float8_e4m3fn).float(), (x / scales).to(torch.float8_e4m3fn).float()
+    assert (ours == wanted).float().mean() > 0.99  # it rounds twice
+    torch.testing.assert_close(ours, wanted, rtol=0.13, atol=2**-9)
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

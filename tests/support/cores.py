@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import zlib
 from collections import defaultdict
 
 import numpy as np
@@ -10,7 +11,7 @@ from headrace.engine.batch import Tree
 from headrace.engine.core import Core
 from headrace.engine.messages import Output
 from headrace.engine.scheduler import Capacity
-from headrace.engine.step import Samples
+from headrace.engine.step import NO_ADAPTER, Samples
 from headrace.frontend.sources import fetch_sources
 from headrace.options import Options
 from headrace.workshop.lockstep import leading
@@ -29,6 +30,7 @@ class Driver:
         for output in outputs:
             result = self.results[output.id]
             assert result.finish is None, "nothing may follow a finish"
+            result.embedding += output.embedding
             result.tokens += output.tokens
             result.scores += output.scores
             result.prompt_scores += output.prompt_scores
@@ -114,7 +116,7 @@ class HashBackend:
     def __init__(self, capacity):
         self._capacity = capacity
         self._pool = [None] * (capacity.pages * capacity.page_size)
-        self.steps, self._in_a_pass = [], False
+        self.steps, self._in_a_pass, self._adapters = [], False, {NO_ADAPTER: 0}
 
     def forward(self, step):
         size, states = self._capacity.page_size, []
@@ -123,6 +125,7 @@ class HashBackend:
         for span, table in enumerate(step.page_table.tolist()):
             first, end = step.span_starts[span : span + 2].tolist()
             cached, guesses = int(step.span_cached[span]), int(step.span_guesses[span])
+            adapter = self._adapters[step.span_adapters[span]]
             root = cached + end - first - guesses - 1
             for entry, index in enumerate(range(first, end), start=cached):
                 visible = list(range(min(entry, root)))
@@ -130,7 +133,7 @@ class HashBackend:
                     visible += [root + node for node in range(entry - root) if int(step.ancestors[index]) >> node & 1]
                 seen = [self._pool[table[other // size] * size + other % size] for other in visible]
                 assert step.slots[index] == table[entry // size] * size + entry % size
-                states.append(hash((int(step.tokens[index]), int(step.positions[index]), *seen)))
+                states.append(hash((int(step.tokens[index]) + adapter, int(step.positions[index]), *seen)))
                 self._pool[step.slots[index]] = states[-1]
         self._states = [states[row] for row in step.logit_rows]
         self.steps.append(step)
@@ -145,6 +148,10 @@ class HashBackend:
             samples.tokens[row] = given if given >= 0 else fake_choice(state, mask)
             samples.logprobs[row] = fake_logprob(state)
         return samples
+
+    def seat_adapter(self, slot, adapter):
+        assert not self._in_a_pass
+        self._adapters[slot] = zlib.crc32(adapter.key.encode())
 
     def copy_kv(self, sources, targets):
         assert not self._in_a_pass

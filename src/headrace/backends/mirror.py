@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
@@ -12,11 +13,14 @@ from numpy.typing import NDArray
 
 from headrace.backends.group import Group
 from headrace.engine.step import Backend, Draws, Ints, Samples, Step
+from headrace.models.adapters import Adapter
 
-Action = Literal["forward", "copy_kv", "answer", "stop"]
+Action = Literal["forward", "copy_kv", "seat_adapter", "answer", "stop"]
 
 IDLE_SECONDS = 1.0
 _decoder = msgspec.msgpack.Decoder(tuple[Action, list[tuple[str, list[int], bytearray]]])
+# A slot, the adapter or only its key if it has been sent before, and the keys that will not be named again.
+_Seating = tuple[int, Adapter | str, list[str]]
 
 
 class Rank(Backend, Protocol):
@@ -30,6 +34,8 @@ class Mirror:
     def __init__(self, backend: Rank, group: Group, patience_seconds: float, give_up: Callable[[str], None]) -> None:
         self._backend, self._group = backend, group
         self._last_contact = time.monotonic()
+        self._sent: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+        self._held_by_others: set[str] = set()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, args=(patience_seconds, give_up), daemon=True).start()
 
@@ -44,6 +50,13 @@ class Mirror:
         self._tell("copy_kv", sources, targets)
         self._backend.copy_kv(sources, targets)
 
+    def seat_adapter(self, slot: int, adapter: Adapter) -> None:
+        dropped, self._held_by_others = self._held_by_others - set(self._sent), {*self._sent, adapter.key}
+        seating = slot, adapter.key if adapter.key in self._sent else adapter, list(dropped)
+        self._sent[adapter.key] = adapter
+        self._tell("seat_adapter", np.frombuffer(msgspec.msgpack.encode(seating), np.uint8))
+        self._backend.seat_adapter(slot, adapter)
+
     def keep_in_touch(self) -> None:
         """On rank 0, every `IDLE_SECONDS` while there is no work, so that a lost rank is noticed."""
         if time.monotonic() - self._last_contact >= IDLE_SECONDS / 2:
@@ -52,6 +65,7 @@ class Mirror:
 
     def follow(self) -> None:
         """On the other ranks: repeat what rank 0 does until it stops."""
+        adapters: dict[str, Adapter] = {}
         while True:
             action, packed = _decoder.decode(self._group.broadcast())
             self._last_contact = time.monotonic()
@@ -61,6 +75,12 @@ class Mirror:
                 self._backend.finish()
             elif action == "copy_kv":
                 self._backend.copy_kv(*arrays)
+            elif action == "seat_adapter":
+                slot, adapter, dropped = msgspec.msgpack.decode(arrays[0].data, type=_Seating)
+                for key in dropped:
+                    del adapters[key]
+                adapter = adapters[adapter] if isinstance(adapter, str) else adapter
+                self._backend.seat_adapter(slot, adapters.setdefault(adapter.key, adapter))
             else:
                 self._group.wait_for_all()  # after "stop" too, so that rank 0 does not leave before all have heard it
                 if action == "stop":

@@ -44,7 +44,7 @@ def survey(setup: Setup, rig: Rig, memory_bytes: int, free_bytes: int) -> Device
 
 def measurement_key(setup: Setup, rig: Rig) -> tuple[object, ...]:
     """All that the speed of a step depends on."""
-    return repr(setup.model.config), str(setup.dtype), rig.facts, setup.options.tp_size, setup.options.ep_size
+    return repr(setup.model.config), setup.numerics, rig.facts, setup.options.tp_size, setup.options.ep_size
 
 
 def planner_for(setup: Setup, rig: Rig, device: Device) -> Planner:
@@ -57,7 +57,7 @@ def open_backend(setup: Setup, rig: Rig) -> Opened:
     group = rig.join() if setup.placement.processes > 1 else Alone()
     alike = (
         setup.model.config,
-        setup.dtype,
+        setup.numerics,
         options.load_format,
         options.ep_size,
         rig.facts.kernels,
@@ -68,11 +68,12 @@ def open_backend(setup: Setup, rig: Rig) -> Opened:
         raise InputError("The machines were started with different models or flags. Only --node-rank may differ.")
     memory_bytes, free_bytes = (min(group.gather([size])) for size in rig.memory())
     planner = planner_for(setup, rig, survey(setup, rig, memory_bytes, free_bytes)) if group.rank == 0 else None
+    codings = sorted({str(weight.coding) for weight in setup.model.table.distinct() if weight.coding})
     say = log.info if planner else log.debug
     say(
         "Loading %s in %s (%s back end, %s kernels).",
         options.model_path,
-        setup.dtype,
+        " and ".join([*codings, str(setup.dtype)]),
         rig.facts.backend,
         rig.facts.kernels,
     )
@@ -106,7 +107,7 @@ def open_backend(setup: Setup, rig: Rig) -> Opened:
     mirror = Mirror(built, group, options.watchdog_timeout, setup.give_up) if group.ranks > 1 else None
     backend: Backend = mirror or built
     facts = rig.facts._asdict() | {"dtype": str(setup.dtype), "weights_bytes_per_device": weights_bytes}
-    facts["kv_cache_bytes"] = decision.plan.per_device.kv_cache_bytes
+    facts |= {"kv_cache_bytes": decision.plan.per_device.kv_cache_bytes, "quantised_as": codings}
     if planner:  # the other ranks are following by now
         trials, key = Trials(backend, capacity, setup.model.config.vocab_size), measurement_key(setup, rig)
         costs = recall(("costs", key), StepCosts)

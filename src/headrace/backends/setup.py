@@ -1,6 +1,7 @@
 """What a back end is opened from, what it offers the opening, and what opening it gives."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,9 +11,11 @@ import numpy as np
 from headrace import host
 from headrace.backends.group import Group
 from headrace.backends.mirror import Mirror
+from headrace.checkpoint.codes import FLOAT8
 from headrace.checkpoint.tensors import TensorSource
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import Backend
+from headrace.models.adapters import AdapterRoom
 from headrace.models.base import Model
 from headrace.models.sharding import Shard
 from headrace.options import Options
@@ -35,8 +38,22 @@ class Setup:
     def threads(self) -> int:
         return self.options.threads or max(host.usable_cores() // self.placement.local_count, 1)
 
+    @property
+    def kv_dtype(self) -> np.dtype[Any]:
+        return FLOAT8 if self.options.has_8_bit_kv else self.dtype
+
+    @property
+    def adapter_room(self) -> AdapterRoom:
+        return AdapterRoom.of(self.options)
+
+    @property
+    def numerics(self) -> tuple[object, ...]:
+        """How weights and KV are held."""
+        codings = Counter(repr(weight.coding) for weight in self.model.table.distinct())
+        return str(self.dtype), str(self.kv_dtype), codings, self.adapter_room, self.model.embeds
+
     def shard(self, rank: int) -> Shard:
-        return Shard(self.model.config, rank, self.options.tp_size, self.options.ep_size)
+        return self.model.shard(rank, self.options.tp_size, self.options.ep_size)
 
 
 def share_of_host(sharers: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The JSON files of a checkpoint's folder."""
+"""A checkpoint's settings: the JSON files of its folder, or the keys of a GGUF file that stands in its place."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import msgspec
 from headrace.errors import InputError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+OLDER_GPTQ_CONFIG = "quantize_config.json"
 GROK_TOKENIZER = "tokenizer.tok.json"
 RANK_FILES = "pytorch_model-*-TP-*.safetensors"  # Grok-2's, which have no index
 _FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # so that an index cannot point outside its folder
@@ -36,17 +37,32 @@ def parse_object(text: str | bytes, source: object) -> dict[str, Any]:
     return value
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        return parse_object(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}).") from None
+
+
 def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise InputError(f"{folder} has no config.json. Give a folder that transformers' save_pretrained wrote.")
-    return parse_object(path.read_bytes(), path) | parse_object(overrides, "--json-model-override-args")
+    changes = parse_object(overrides, "--json-model-override-args")
+    if folder.is_file():
+        from headrace.checkpoint.gguf.config import config_of
+        from headrace.checkpoint.gguf.header import read_header
+
+        return config_of(read_header(folder)) | changes
+    if not (path := folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json. Give what save_pretrained wrote, or a GGUF as in REPO:Q4_K_M.")
+    config = read_object(path)
+    if not config.get("quantization_config") and (older := folder / OLDER_GPTQ_CONFIG).is_file():
+        config["quantization_config"] = {"quant_method": "gptq"} | read_object(older)
+    return config | changes
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
     path = folder / "generation_config.json"
     try:
-        return msgspec.convert(parse_object(path.read_bytes(), path) if path.is_file() else {}, GenerationConfig)
+        return msgspec.convert(read_object(path) if path.is_file() else {}, GenerationConfig)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} cannot be used: {error}.") from None
 
@@ -67,7 +83,7 @@ def weight_files(folder: Path) -> list[Path]:
     if not index.is_file():
         return sorted(folder.glob(RANK_FILES)) or [folder / "model.safetensors"]
     try:
-        names = msgspec.convert(parse_object(index.read_bytes(), index).get("weight_map"), dict[str, _FileName])
+        names = msgspec.convert(read_object(index).get("weight_map"), dict[str, _FileName])
     except msgspec.ValidationError as error:
         raise InputError(f"The weight_map of {index} cannot be used: {error}.") from None
     return [folder / name for name in sorted(set(names.values()))]

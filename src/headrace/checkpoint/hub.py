@@ -1,4 +1,4 @@
-"""From a folder or a hub id to a folder on disk. What is already in the hub's cache is used without the network."""
+"""From a folder or a hub id to a folder or a file on disk. What the hub's cache has is used without the network."""
 
 import contextlib
 import re
@@ -8,10 +8,11 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
-from headrace.checkpoint.folder import GROK_TOKENIZER, RANK_FILES, WEIGHT_INDEX, weight_files
+from headrace.checkpoint import peft, pooling
+from headrace.checkpoint.folder import GROK_TOKENIZER, OLDER_GPTQ_CONFIG, RANK_FILES, WEIGHT_INDEX, weight_files
 from headrace.errors import InputError
 
-_SETTINGS = ["config.json", "generation_config.json", WEIGHT_INDEX]
+_SETTINGS = ["config.json", "generation_config.json", OLDER_GPTQ_CONFIG, WEIGHT_INDEX, *pooling.FILES]
 _TOKENIZER = [
     "tokenizer*",
     "special_tokens_map.json",
@@ -20,10 +21,17 @@ _TOKENIZER = [
     "merges.txt",
     "chat_template*",
 ]
+_TAGGED = re.compile(r"(.+):([\w./-]+)|(\w[\w.-]*/\w[\w.-]*)/([\w./-]+\.gguf)")  # repo:Q4_K_M, or repo/file.gguf
 
 
 def fetch_settings(name: str, with_tokenizer: bool) -> Path:
-    """The folder, holding at least the small files that say whether the rest is worth downloading."""
+    """The folder, holding at least the small files that say whether the rest is worth downloading. Or a GGUF file."""
+    if (path := Path(name).expanduser()).is_file():
+        with path.open("rb") as file:
+            if path.suffix == ".gguf" or file.read(4) == b"GGUF":
+                return path
+    if not path.exists() and (tagged := _TAGGED.fullmatch(name)):
+        return _fetch_gguf(tagged[1] or tagged[3], tagged[2] or tagged[4])
     tokenizer = ["tokenizer_config.json", GROK_TOKENIZER] if with_tokenizer else ["config.json"]
 
     def is_complete(folder: Path) -> bool:
@@ -33,13 +41,15 @@ def fetch_settings(name: str, with_tokenizer: bool) -> Path:
 
 
 def fetch_tokenizer(name: str) -> Path:
-    """A folder, or Grok-2's one file."""
+    """A folder, a GGUF file, or Grok-2's one file."""
     path = Path(name).expanduser()
     return path if path.is_file() and name.endswith(".tok.json") else fetch_settings(name, with_tokenizer=True)
 
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Complete the folder that `fetch_settings` gave."""
+    if folder.is_file():
+        return
     files = weight_files(folder)
     # With no index, only the hub knows whether all of Grok-2's files are here.
     is_listed = not files[0].match(RANK_FILES)
@@ -48,12 +58,39 @@ def fetch_weights(name: str, folder: Path) -> None:
     _fetch(name, patterns, lambda _: is_listed and all(file.exists() for file in files), revision=folder.name)
 
 
+def fetch_adapter(name: str) -> Path:
+    return _fetch(name, list(peft.FILES), lambda folder: all((folder / file).exists() for file in peft.FILES))
+
+
+def _fetch_gguf(repository: str, tag: str) -> Path:
+    """The first part of the model whose name ends with the tag."""
+    from headrace.checkpoint.gguf.header import sibling_names
+
+    ending = rf"(^|[-_./]){re.escape(tag.removesuffix('.gguf'))}(-00001-of-\d+)?\.gguf$"
+
+    def matches(folder: Path) -> list[Path]:
+        files = (file for file in sorted(folder.rglob("*.gguf")) if "mmproj" not in file.name)
+        return [file for file in files if re.search(ending, str(file.relative_to(folder)), re.IGNORECASE)]
+
+    def is_complete(folder: Path) -> bool:
+        return any(all(file.with_name(n).exists() for n in sibling_names(file.name)) for file in matches(folder))
+
+    stem = re.sub(r"(-\d+-of-\d+)?\.gguf$", "", tag)
+    any_case = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in stem)
+    patterns = [f"{start}{any_case}{end}.gguf" for start in ("", "*[-_./]") for end in ("", "-*-of-*")]
+    found = matches(folder := _fetch(repository, patterns, is_complete))
+    if len(found) != 1:
+        names = ", ".join(str(file.relative_to(folder)) for file in found) or "none"
+        raise InputError(f"Of the GGUF files of {repository}, one must end in {tag}, and these do: {names}.")
+    return found[0]
+
+
 def _fetch(name: str, patterns: list[str], is_complete: Callable[[Path], bool], revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path
     if path.exists():
-        raise InputError(f"{name} is a file. Give the folder that holds config.json, or a hub id.")
+        raise InputError(f"{name} is a file. Give the folder that holds it, a GGUF file, or a hub id.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise InputError(f"There is no folder {name}, and it is not a hub id such as Qwen/Qwen3-0.6B.")
 

@@ -68,5 +68,6 @@ def pack(state: Rows, rows: Indices, counts: Ints, trees: dict[int, Tree]) -> Ba
 
     page_table = state.pages[rows, : int(entries.max()) // state.page_size + 1]
     slots = state.slots(owners, entries)
-    step = Step(tokens, positions, slots, ancestors, starts, cached, guesses, page_table, logit_rows.astype(np.int32))
+    spans = starts, cached, guesses, state.adapter[rows]
+    step = Step(tokens, positions, slots, ancestors, *spans, page_table, logit_rows.astype(np.int32))
     return Batch(step, rows, cached + counts, owners[logit_rows], positions[logit_rows], parents, guessed)

@@ -20,6 +20,7 @@ class Progress:
     scored: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # requests, and their logit rows
     generated: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # likewise, in order of depth
     forced: list[tuple[Request, list[int]]] = field(default_factory=list)  # after those, and with no logprobs
+    pooled: list[tuple[Request, slice]] = field(default_factory=list)  # rows of the samples' states
     finished: dict[Request, FinishReason] = field(default_factory=dict)
 
 
@@ -27,7 +28,10 @@ def commit(state: Rows, batch: Batch, draws: Draws, samples: Samples, backend: B
     progress = Progress(draws, samples)
     state.computed[batch.rows] = batch.known_ends
     ahead = batch.positions + 1 - state.known[batch.owners]  # 0 at a request's last known token
-    if len(given := (ahead < 0).nonzero()[0]):
+    if samples.states is not None:
+        rows, firsts, counts = np.unique(batch.owners, return_index=True, return_counts=True)
+        progress.pooled = list(zip(state.requests[rows], map(slice, firsts, firsts + counts), strict=True))
+    elif len(given := (ahead < 0).nonzero()[0]):
         is_forced = batch.positions[given] + 1 >= state.prompt_length[batch.owners[given]]
         for results, own in ((progress.scored, given[~is_forced]), (progress.generated, given[is_forced])):
             results.append((state.requests[batch.owners[own]], own))

@@ -17,7 +17,7 @@ class Core:
     def __init__(
         self, backend: Backend, capacity: Capacity, send: Callable[[list[Output]], None], drafter: Drafter | None = None
     ) -> None:
-        self.scheduler = Scheduler(capacity, backend.copy_kv, drafter)
+        self.scheduler = Scheduler(capacity, backend, drafter)
         self._backend = backend
         self._send = send
         self._requests: dict[int, Request] = {}

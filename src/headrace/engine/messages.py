@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from headrace.models.ops import PoolingMode
+
 # "stop" is a stop token, which is not text. "complete" is a grammar that has nothing more to say.
 FinishReason = Literal["stop", "complete", "length", "abort", "error"]
 
@@ -39,6 +41,12 @@ class Submit(msgspec.Struct, tag=True, frozen=True):
     incremental: bool = True  # whether anyone reads the tokens before the last
     grammar: str | None = None  # llguidance's JSON
     grammar_is_slow: bool = False  # to compile
+    adapter: str | None = None  # the key of one that has been sent, and is not dropped before this ends
+    pooling: PoolingMode | None = None  # for a model that embeds
+
+
+class DropAdapter(msgspec.Struct, tag=True):
+    key: str
 
 
 class Vocabulary(msgspec.Struct, tag=True):
@@ -75,6 +83,7 @@ class Output(msgspec.Struct, omit_defaults=True):
     preemptions: int = 0
     finish: FinishReason | None = None
     problem: str | None = None  # an error that the request itself caused
+    embedding: bytes = b""  # float32
 
 
 class Outputs(msgspec.Struct, tag=True):

@@ -9,6 +9,9 @@ def report(progress: Progress) -> list[Output]:
     for requests, rows in progress.scored:
         for request, row in zip(requests, rows.tolist(), strict=True):
             request.unsent.prompt_scores.append(_score(progress, row))
+    for request, own in progress.pooled:
+        assert request.pool and progress.samples.states is not None
+        request.pool.add(progress.samples.states[own])
     due: dict[Request, FinishReason | None] = {}
     for requests, rows in progress.generated:
         for request, row, token in zip(requests, rows.tolist(), progress.samples.tokens[rows].tolist(), strict=True):
@@ -26,6 +29,8 @@ def take_output(request: Request, finish: FinishReason | None) -> Output:
     output, request.unsent = request.unsent, Output(request.spec.id)
     output.cached_tokens, output.preemptions, output.finish = request.cached_tokens, request.preemptions, finish
     output.problem = request.guide.problem if request.guide and finish == "error" else None
+    if request.pool and finish == "length":
+        output.embedding = request.pool.result().tobytes()
     return output
 
 

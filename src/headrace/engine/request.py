@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from headrace.engine.edits import Edits
 from headrace.engine.messages import FinishReason, Output, Submit
+from headrace.engine.pooling import Pool
 from headrace.engine.radix import Node
-from headrace.engine.step import DRAW, Ints
+from headrace.engine.step import DRAW, NO_ADAPTER, Ints
 
 Indices = NDArray[np.intp]
 
@@ -48,7 +49,10 @@ class Request:
         first_scored = spec.logprobs.prompt_from if spec.logprobs else None
         # The first token whose logits are still needed. A cache hit must stop short of it.
         self.logits_from = (first_scored or self.prompt_length if spec.logprobs else len(self.tokens)) - 1
-        self.namespace: Hashable = spec.cache_salt
+        self.pool = Pool(spec.pooling, self.prompt_length) if spec.pooling else None
+        if self.pool:
+            self.logits_from = self.pool.first_token
+        self.namespace: Hashable = spec.cache_salt, spec.adapter
         self.edits = Edits(spec) if Edits.needed(spec) else None
         self.probes = np.array(spec.logprobs.probes if spec.logprobs else [], np.int32)
         self.row: int | None = None
@@ -92,6 +96,7 @@ class Rows:
         self.limit = np.zeros(count, np.int32)  # the length at which the request ends
         self.stop_ids = np.full((count, 1), -2, np.int32)  # widened as needed, padded with no token
         self.draws = np.zeros(count, DRAW)  # with the seed in place of the key
+        self.adapter = np.zeros(count, np.int32)  # its slot
         self.has_extras = np.zeros(count, np.bool_)  # edits, probes or a guide
         self._vacant = list(range(count - 1, -1, -1))
 
@@ -99,7 +104,7 @@ class Rows:
     def full(self) -> bool:
         return not self._vacant
 
-    def seat(self, request: Request, pages: list[int], computed: int) -> int:
+    def seat(self, request: Request, pages: list[int], computed: int, adapter: int = NO_ADAPTER) -> int:
         spec, sampling = request.spec, request.spec.sampling
         row = request.row = self._vacant.pop()
         self.requests[row] = request
@@ -107,7 +112,7 @@ class Rows:
         self.page_count[row] = 0
         self.add_pages(row, pages)
         self.known[row], self.computed[row], self.logits_from[row] = len(request.tokens), computed, request.logits_from
-        self.seated[row] = len(request.tokens)
+        self.seated[row], self.adapter[row] = len(request.tokens), adapter
         self.prompt_length[row], self.limit[row], self.hit_pages[row] = (
             request.prompt_length,
             request.limit,

@@ -14,11 +14,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from headrace.engine.adapters import AdapterSlots
 from headrace.engine.batch import Batch, Tree, pack
 from headrace.engine.outlook import Outlook, ReplyLengths
 from headrace.engine.radix import Node, RadixCache
 from headrace.engine.request import Indices, Request, Rows
-from headrace.engine.step import Ints
+from headrace.engine.step import NO_ADAPTER, Backend, Ints
 from headrace.engine.waiting import Admission, WaitingQueue
 
 # Given a request's tokens, guesses at the next ones. Whatever it says, the output is the same.
@@ -40,6 +41,7 @@ class Capacity:
     logit_rows: int = 96  # logits are taken so many rows at a time, however many a step needs
     jump_forward: bool = True  # whether tokens that a grammar forces share a step
     spare_host_seconds: float = 0.0  # in each step, for work that costs the device nothing
+    adapter_slots: int = 0
 
     @property
     def step_tokens(self) -> int:
@@ -47,20 +49,21 @@ class Capacity:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, copy_kv: Callable[[Ints, Ints], None], drafter: Drafter | None) -> None:
+    def __init__(self, capacity: Capacity, backend: Backend, drafter: Drafter | None) -> None:
         assert capacity.pages * capacity.page_size >= capacity.context_length
         self.capacity = capacity
         self.cache = RadixCache(capacity.pages, capacity.page_size)
         self.state = Rows(capacity.max_running_requests, capacity.context_length, capacity.page_size)
         self.waiting = WaitingQueue()
         self.running: Indices = np.empty(0, np.intp)  # rows, oldest first
-        self._copy_kv = copy_kv
+        self.adapters = AdapterSlots(capacity.adapter_slots)
+        self._backend = backend
         self._drafter = drafter
         self._reply_lengths = ReplyLengths()
         self._may_admit = False  # whether anything has changed since admission last stopped
         self._prefix_awaited = False
         self._unsettled: tuple[Batch, list[Request]] | None = None  # those requests are still in their rows
-        self._tail_copies: list[Ints] = []  # slots as [sources and targets, count], which must wait for a pass to end
+        self._tail_copies: list[Ints] = []  # slots as [sources and targets, count]
         self._pages_in_flight: set[tuple[Hashable, Node | None, bytes]] = set()
 
     def add(self, request: Request) -> None:
@@ -97,11 +100,11 @@ class Scheduler:
 
     def plan(self) -> Batch | None:
         state = self.state
-        self._copy_tails()
+        self._furnish_seats()
         self._grow()
         if 0 < len(self.waiting) <= _SEATS_AT_ONCE or not len(self.running):
             self.catch_up(_SEATS_AT_ONCE)
-            self._copy_tails()
+            self._furnish_seats()
         rows = self.running
         if not len(rows):
             return None
@@ -109,6 +112,9 @@ class Scheduler:
         if counts.max() > 1:
             counts = self._fill_step(counts, is_replying=state.computed[rows] >= state.seated[rows])
             rows, counts = rows[counts > 0], counts[counts > 0]
+        if self.capacity.adapter_slots:
+            together = state.adapter[rows].argsort(kind="stable")
+            rows, counts = rows[together], counts[together]
         return pack(state, rows, counts, self._guess(self._drafter, rows, counts) if self._drafter else {})
 
     def _settle(self) -> None:
@@ -136,9 +142,12 @@ class Scheduler:
         request.path = []
         state.unseat(row)
 
-    def _copy_tails(self) -> None:
+    def _furnish_seats(self) -> None:
+        """What admission asked of the back end, which had to wait for the pass to end."""
+        while self.adapters.arrivals:
+            self._backend.seat_adapter(*self.adapters.arrivals.popitem())
         if self._tail_copies:
-            self._copy_kv(*np.concatenate(self._tail_copies, axis=1))
+            self._backend.copy_kv(*np.concatenate(self._tail_copies, axis=1))
             self._tail_copies.clear()
 
     def _fill_step(self, pending: Ints, is_replying: NDArray[np.bool_]) -> Ints:
@@ -215,7 +224,10 @@ class Scheduler:
     def _offer_seat(self, outlook: Outlook, request: Request) -> Admission:
         if self.state.full:
             return Admission.NO_ROOM
-        cache, page_size = self.cache, self.capacity.page_size
+        cache, page_size, adapter = self.cache, self.capacity.page_size, request.spec.adapter
+        slot = self.adapters.find(adapter, set(self.state.adapter[self.running].tolist())) if adapter else NO_ADAPTER
+        if slot is None:
+            return Admission.NO_SLOT
         path = self._match(request)
         next_page = self._next_page(request, path)
         could_share = self.capacity.share_prefixes and request.logits_from >= (len(path) + 1) * page_size
@@ -237,7 +249,9 @@ class Scheduler:
         if not request.preemptions:
             request.cached_tokens = computed
         request.path = path
-        row = self.state.seat(request, [node.page for node in path] + pages, computed)
+        if adapter:
+            self.adapters.give(slot, adapter)
+        row = self.state.seat(request, [node.page for node in path] + pages, computed, slot)
         self.running = np.append(self.running, row)
         self._pages_in_flight.add(next_page)
         return Admission.SEATED

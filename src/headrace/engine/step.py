@@ -1,14 +1,17 @@
 """What the engine and a back end say to each other. There is one kind of step, whatever the work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.models.adapters import Adapter
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
+NO_ADAPTER = -1
 MAX_TREE_NODES = 64  # a token's ancestors are the bits of one word
 MAX_TOP_LOGPROBS = 128
 
@@ -30,6 +33,7 @@ class Step:
     span_starts: Ints  # [spans + 1], into the tokens
     span_cached: Ints  # [spans], entries computed before this step
     span_guesses: Ints  # [spans], how many of the span's last tokens are guesses
+    span_adapters: Ints  # [spans], a slot or NO_ADAPTER; equal ones are best kept together
     page_table: Ints  # [spans, pages]; what lies past a span's last page means nothing
     logit_rows: Ints  # the tokens whose logits are needed, ascending
 
@@ -77,6 +81,7 @@ class Samples:
     top_tokens: Ints  # [rows, the most that a row asked for], best first
     top_logprobs: Floats
     probe_logprobs: Floats  # beside Draws.probes
+    states: Floats | None = None  # [rows, hidden], from a model that embeds; then the rest means nothing
 
     @classmethod
     def empty(cls, draws: Draws) -> "Samples":
@@ -88,6 +93,13 @@ class Samples:
             np.empty(top, np.int32),
             np.empty(top, np.float32),
             np.empty(len(draws.probes), np.float32),
+        )
+
+    @classmethod
+    def of_states(cls, draws: Draws, slices: list[Floats]) -> "Samples":
+        states = np.concatenate(slices) if slices else np.empty((0, 0), np.float32)
+        return replace(
+            cls.empty(draws), tokens=np.where(np.isfinite(states).all(axis=1), 0, -1).astype(np.int32), states=states
         )
 
 
@@ -108,6 +120,9 @@ class Backend(Protocol):
 
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
         """Copy slots in every layer. A slot that is both is read before it is written, as the lists are ordered."""
+
+    def seat_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Between passes. It takes the place of whatever the slot had."""
 
     def close(self) -> None:
         """Let go of threads and memory, even between a `forward` and its `sample`."""

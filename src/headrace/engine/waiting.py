@@ -17,6 +17,7 @@ _MOST_REFUSALS = 8  # in one round; by then the pool is as good as full
 class Admission(enum.Enum):
     SEATED = enum.auto()
     NO_ROOM = enum.auto()
+    NO_SLOT = enum.auto()  # for its adapter; requests for others may still fit
     PREFIX_COMING = enum.auto()  # another request is computing it; passing this one costs it nothing
 
 
@@ -56,7 +57,8 @@ class WaitingQueue:
             for request in sorted(window, key=rank):
                 admission = offer(request)
                 refusals += admission is Admission.NO_ROOM
-                if admission is Admission.NO_ROOM and (request.overtaken >= PATIENCE or refusals == _MOST_REFUSALS):
+                is_refused = admission in (Admission.NO_ROOM, Admission.NO_SLOT)
+                if is_refused and (request.overtaken >= PATIENCE or refusals == _MOST_REFUSALS):
                     return
                 if admission is Admission.SEATED:
                     for older in itertools.islice(

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from headrace.engine.messages import Output
 from headrace.errors import EngineError
 from headrace.frontend.link import Link
@@ -46,9 +48,12 @@ class Engines:
                 start = Start(self._sources.options, str(self._sources.folder), placement)
                 self._loading.append(await link.start(start))
 
-    async def ready(self) -> list[Ready]:
+    def tell_leaders(self, message: msgspec.Struct) -> None:
         for link in self.leaders if not self.failure else []:
-            link.send([Quiet()])
+            link.send([message])
+
+    async def ready(self) -> list[Ready]:
+        self.tell_leaders(Quiet())
         answers = await asyncio.gather(*self._loading, return_exceptions=True)
         if self.placements[0].processes == 1:  # nobody meets there
             self._scratch.cleanup()

@@ -35,6 +35,7 @@ class Generation:
         self.cached_tokens = self.preemptions = 0
         self.finish: FinishReason | None = None
         self.problem: str | None = None
+        self.embedding = b""
         self.matched: int | str | None = None
         self.seconds = 0.0
         self._started = time.monotonic()
@@ -43,7 +44,7 @@ class Generation:
     def feed(self, output: Output) -> None:
         self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
         self.prompt_scores += output.prompt_scores
-        finish, self.problem = output.finish, output.problem
+        finish, self.problem, self.embedding = output.finish, output.problem, output.embedding
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
             self.scores += output.scores[index : index + 1]

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.checkpoint.folder import GenerationConfig
+from headrace.checkpoint.pooling import Pooling
 from headrace.engine.messages import LogprobRequest, Sampling, Submit, Vocabulary
 from headrace.errors import InputError
+from headrace.frontend.adapters import Adapters
 from headrace.frontend.generation import Generation, Prompt
 from headrace.frontend.params import SharedSampling
 from headrace.frontend.reply_grammar import reply_grammar
 from headrace.grammar.checking import Checkers
+from headrace.models.ops import PoolingMode
 from headrace.options import Options
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.reply import END_THINK, THINK, Layout
@@ -31,14 +34,16 @@ class Order:
 
     prompt: Prompt
     sampling: SharedSampling
-    samples: int
+    samples: int = 1
     max_tokens: int | None  # None for all that the context has room for
-    min_tokens: int
-    logprobs: LogprobRequest | None
-    stream: bool
+    min_tokens: int = 0
+    logprobs: LogprobRequest | None = None
+    stream: bool = False
     name: str | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    adapter: str | None = None  # its name
+    pooling: PoolingMode | None = None
 
 
 class Intake:
@@ -52,11 +57,13 @@ class Intake:
         eos_ids: set[int],
         defaults: GenerationConfig,
         options: Options,
+        adapters: Adapters,
+        pooling: Pooling | None,
     ) -> None:
         self.optional_tokenizer = tokenizer
         self.vocab_size, self.context_length = vocab_size, context_length
         self._eos_ids = {token for token in eos_ids if 0 <= token < vocab_size}
-        self._defaults = defaults
+        self._defaults, self.adapters, self.pooling = defaults, adapters, pooling
         self.options, self.checkers = options, Checkers()
         self._seeds = random.Random(options.random_seed)
         self._ids = itertools.count()
@@ -95,7 +102,7 @@ class Intake:
             prompt = Prompt(given)
         if not prompt.ids:
             raise InputError("The prompt is empty. Give at least one token.", "prompt")
-        self._check_ids(prompt.ids, "prompt")
+        self.check_ids(prompt.ids, "prompt")
         return prompt
 
     def default_max_tokens(self, prompt: Prompt, usual: int, min_tokens: int | None) -> int:
@@ -122,17 +129,19 @@ class Intake:
 
     def _samples(self, order: Order) -> list[Generation]:
         fields, prompt, tokenizer = order.sampling, order.prompt, self.optional_tokenizer
-        max_tokens = self._max_tokens(order)
+        if self.pooling and not order.pooling:
+            raise InputError("This model gives embeddings, and no text. Use /v1/embeddings, /encode or Engine.encode.")
+        max_tokens, adapter = self._max_tokens(order), self.adapters.key_of(order.adapter) if order.adapter else None
         stops = [stop for stop in ([fields.stop] if isinstance(fields.stop, str) else fields.stop or []) if stop]
         if stops and not tokenizer:
             raise InputError(
                 "Stop strings need a tokenizer, which --skip-tokenizer-init left out. Use stop_token_ids.", "stop"
             )
-        self._check_ids(fields.stop_token_ids or [], "stop_token_ids")
+        self.check_ids(fields.stop_token_ids or [], "stop_token_ids")
         ends = () if fields.ignore_eos else self._eos_ids | prompt.end_ids
         stop_ids = sorted({*(fields.stop_token_ids or []), *ends})
         if order.logprobs:
-            self._check_ids(order.logprobs.probes, "token_ids_logprob")
+            self.check_ids(order.logprobs.probes, "token_ids_logprob")
             if order.logprobs.top > self.vocab_size:
                 raise InputError(f"The model has only {self.vocab_size} tokens to give top logprobs for.")
         _check_unicode(order.cache_salt or "", "cache_salt")
@@ -164,6 +173,8 @@ class Intake:
                 incremental=order.stream or bool(stops),
                 grammar=grammar.grammar if grammar else None,
                 grammar_is_slow=bool(grammar and grammar.is_slow),
+                adapter=adapter,
+                pooling=order.pooling,
             )
             context = [] if prompt.starts_reply else prompt.ids
             skips, markers = fields.skip_special_tokens is not False, layout.marker_ids.values()
@@ -209,7 +220,7 @@ class Intake:
             bias = {int(token): value for token, value in (fields.logit_bias or {}).items()}
         except (TypeError, ValueError):
             raise InputError("The keys of logit_bias must be token ids.", "logit_bias") from None
-        self._check_ids(list(bias), "logit_bias")
+        self.check_ids(list(bias), "logit_bias")
         is_greedy = temperature < _GREEDY_TEMPERATURE or top_k == 1 or top_p < _GREEDY_TOP_P
         return {
             "temperature": 0.0 if is_greedy else temperature,
@@ -222,7 +233,7 @@ class Intake:
             "logit_bias": bias,
         }
 
-    def _check_ids(self, ids: Sequence[int], param: str) -> None:
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
                 raise InputError(

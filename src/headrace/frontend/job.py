@@ -26,12 +26,16 @@ class Job(ABC):
     def reply(self) -> Any:
         """The whole answer, once every generation is finished."""
 
-    @abstractmethod
     def news(self, index: int) -> Iterator[Json]:
-        """The frames for what a generation has gained since the last call."""
+        """In a stream, the frames for what a generation has gained since the last call."""
+        return iter(())
 
     def closing(self) -> Iterator[Json]:
         return iter(())
+
+    def prompt_usage(self) -> Json:
+        tokens = sum(len(generation.prompt.ids) for generation in self.generations)
+        return {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
     async def wait(self) -> None:
         async with contextlib.aclosing(self.service.run(self.generations)) as updates:

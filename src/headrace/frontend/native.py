@@ -1,7 +1,7 @@
 """SGLang's native `/generate`, which is also the shape of `Engine.generate`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -37,51 +37,77 @@ class SamplingParams(SharedSampling, kw_only=True, forbid_unknown_fields=True):
             self.seed = self.sampling_seed
 
 
-class _Item(msgspec.Struct):
+class BatchItem(msgspec.Struct):
     """The fields that a batch may give once, or once for each prompt."""
 
-    sampling_params: dict[str, Any] | None = None
     rid: Name | None = None
+    cache_salt: Name | None = None
+    priority: Priority | None = None
+    lora_path: Name | None = None
+
+    @classmethod
+    def others_in(cls, body: Any) -> Json:
+        if not isinstance(body, dict):
+            raise InputError("The request must be a JSON object.")
+        return {key: value for key, value in body.items() if key not in cls.__struct_fields__}
+
+    def routing(self) -> Json:
+        """As an `Order` has them."""
+        return {"name": self.rid, "cache_salt": self.cache_salt, "priority": self.priority, "adapter": self.lora_path}
+
+
+Item = TypeVar("Item", bound=BatchItem)
+
+
+class _Item(BatchItem):
+    sampling_params: dict[str, Any] | None = None
     return_logprob: bool | None = None
     logprob_start_len: Annotated[int, msgspec.Meta(ge=-1)] | None = None
     top_logprobs_num: TopCount | None = None
     token_ids_logprob: TokenList | None = None
-    cache_salt: Name | None = None
-    priority: Priority | None = None
-    lora_path: Any = None
 
 
-class _Prompts(msgspec.Struct):
+class Prompts(msgspec.Struct):
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
-    stream: bool | None = None
-    return_text_in_logprobs: bool | None = None
     image_data: Any = None
     video_data: Any = None
     audio_data: Any = None
     input_embeds: Any = None
+
+    def __post_init__(self) -> None:
+        refuse(self, ["image_data", "video_data", "audio_data", "input_embeds"], "send text or token ids only")
+
+    def prompts(self) -> tuple[Sequence[str | list[int]], bool]:
+        """Also whether they came as a batch."""
+        if (self.text is None) == (self.input_ids is None):
+            raise InputError("Give either text or input_ids.", "text")
+        return (
+            split_prompts(self.text, "text") if self.input_ids is None else split_prompts(self.input_ids, "input_ids")
+        )
+
+
+class _Request(Prompts):
+    stream: bool | None = None
+    return_text_in_logprobs: bool | None = None
     return_hidden_states: Any = None
     custom_logit_processor: Any = None
     session_params: Any = None
 
 
 class GenerateJob(Job):
-    FIELDS = frozenset((*_Prompts.__struct_fields__, *_Item.__struct_fields__))
+    FIELDS = frozenset((*_Request.__struct_fields__, *_Item.__struct_fields__))
 
     def __init__(self, service: Service, body: Any, prompt: Prompt | None = None, bounded: bool = True) -> None:
         """With a `prompt`, the body needs none."""
-        if not isinstance(body, dict):
-            raise InputError("The request must be a JSON object.")
-        request = parse({key: value for key, value in body.items() if key not in _Item.__struct_fields__}, _Prompts)
-        refuse(request, ["image_data", "video_data", "audio_data", "input_embeds"], "send text or token ids only")
+        request = parse(_Item.others_in(body), _Request)
         refuse(request, ["return_hidden_states", "custom_logit_processor", "session_params"], "leave it out")
         self._with_text = bool(request.return_text_in_logprobs)
-        given, is_batch = ([prompt], False) if prompt else _given_prompts(request)
+        given, is_batch = ([prompt], False) if prompt else request.prompts()
         self._scored_from: list[int | None] = []
 
         def orders() -> Iterator[Order]:
-            for index, one in enumerate(given):
-                item = _item(body, index, len(given))
+            for one, item in zip(given, batch_items(body, len(given), _Item), strict=True):
                 yield (order := _order(service.intake, one, item, bool(request.stream)))
                 self._scored_from += [_scored_from(item)] * order.samples
 
@@ -146,27 +172,15 @@ class GenerateJob(Job):
         return fields
 
 
-def _given_prompts(request: _Prompts) -> tuple[Sequence[str | list[int]], bool]:
-    """The prompts, and whether they came as a batch."""
-    if (request.text is None) == (request.input_ids is None):
-        raise InputError("Give either text or input_ids.", "text")
-    if request.input_ids is None:
-        return split_prompts(request.text, "text")
-    return split_prompts(request.input_ids, "input_ids")
-
-
-def _item(body: Json, index: int, count: int) -> _Item:
-    values = {}
-    for name in body.keys() & set(_Item.__struct_fields__):
-        value = values[name] = body[name]
+def batch_items(body: Json, count: int, kind: type[Item]) -> Iterator[Item]:
+    once, each = {name: body[name] for name in body.keys() & set(kind.__struct_fields__)}, {}
+    for name, value in once.items():
         is_one_list = name == "token_ids_logprob" and isinstance(value, list) and all(isinstance(v, int) for v in value)
         if isinstance(value, list) and not is_one_list:
             if len(value) != count:
                 raise InputError(f"{name} has {len(value)} entries for {count} prompts.", name)
-            values[name] = value[index]
-    item = parse(values, _Item)
-    refuse(item, ["lora_path"], "no adapters are loaded")
-    return item
+            each[name] = value
+    return (parse(once | {name: values[index] for name, values in each.items()}, kind) for index in range(count))
 
 
 def _scored_from(item: _Item) -> int | None:
@@ -199,9 +213,7 @@ def _order(intake: Intake, given: Prompt | str | list[int], item: _Item, stream:
         min_tokens=params.min_new_tokens or 0,
         logprobs=logprobs,
         stream=stream,
-        name=item.rid,
-        cache_salt=item.cache_salt,
-        priority=item.priority,
+        **item.routing(),
     )
 
 

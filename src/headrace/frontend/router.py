@@ -46,7 +46,7 @@ class Router:
 
 
 def _prefix_hashes(spec: Submit) -> list[int]:
-    hashes = [hash(spec.cache_salt)]
+    hashes = [hash((spec.cache_salt, spec.adapter))]
     for end in range(_BLOCK_TOKENS, len(spec.prompt) + 1, _BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *spec.prompt[end - _BLOCK_TOKENS : end])))
     return hashes[1:]

@@ -10,13 +10,18 @@ import msgspec
 
 import headrace
 from headrace.checkpoint.folder import GenerationConfig, declared_eos_ids
+from headrace.checkpoint.hub import fetch_adapter
+from headrace.checkpoint.peft import read_adapter
+from headrace.checkpoint.tensors import dtype_named
 from headrace.engine.messages import Abort, Output, State, Submit
 from headrace.errors import EngineError, InputError
+from headrace.frontend.adapters import Adapters, Listing
 from headrace.frontend.engines import Engines
 from headrace.frontend.generation import Generation
 from headrace.frontend.intake import Intake
 from headrace.frontend.router import Router
 from headrace.frontend.sources import Sources
+from headrace.models.adapters import Adapter, AdapterRoom
 from headrace.placement import leads
 from headrace.text.tokenizer import Tokenizer
 from headrace.wire import Ready
@@ -35,7 +40,11 @@ class Service:
         self.options, self.intake, self.stopped = sources.options, intake, engines.ended
         self.name = self.options.served_model_name or self.options.model_path
         self.numerics = "-".join(ready.facts[name] for name in ("device", "kernels", "dtype"))
-        self._config, self._engines, self._ready = sources.config, engines, ready
+        self.numerics += (
+            "".join(f"-{form}" for form in ready.facts["quantised_as"]) + "-kv8" * self.options.has_8_bit_kv
+        )
+        self._config, self._model, self._engines, self._ready = sources.config, sources.model, engines, ready
+        self.adapters, self.hidden_size = intake.adapters, sources.model.config.hidden_size
         self._replicas = engines.leaders
         self._router = Router(len(self._replicas), ready.capacity.pages * ready.capacity.page_size)
         self._open: dict[int, tuple[Generation, int, _Mailbox]] = {}
@@ -62,8 +71,16 @@ class Service:
             eos_ids.add(tokenizer.eos_id)
         defaults = sources.generation if options.sampling_defaults == "model" else GenerationConfig()
         context = ready.capacity.context_length
-        intake = Intake(tokenizer, sources.vocab_size, context, eos_ids, defaults, options)
-        return cls(sources, intake, engines, ready)
+        adapters = Adapters(options, engines.tell_leaders)
+        intake = Intake(tokenizer, sources.vocab_size, context, eos_ids, defaults, options, adapters, sources.pooling)
+        service = cls(sources, intake, engines, ready)
+        try:
+            for listing in sources.adapters:
+                await service.load_adapter(listing)
+        except BaseException:
+            await service.aclose()
+            raise
+        return service
 
     async def aclose(self) -> None:
         self.intake.checkers.close()
@@ -86,6 +103,7 @@ class Service:
             raise self.failure.with_traceback(None)
         if not self._has_vocabulary and any(generation.spec.grammar for generation in generations):
             self._send_vocabulary()
+        self.adapters.hold(generation.spec.adapter for generation in generations)
         self._send((self._router.assign(generation.spec), generation.spec) for generation in generations)
         self._open |= {generation.spec.id: (generation, index, mailbox) for index, generation in enumerate(generations)}
         try:
@@ -112,6 +130,15 @@ class Service:
         """End the requests of this name, or all. Their callers get what there is so far."""
         self._abort([id_ for id_, (generation, _, _) in self._open.items() if name in (None, generation.name)])
 
+    async def load_adapter(self, listing: Listing) -> None:
+        def read() -> Adapter:
+            room, dtype = AdapterRoom.of(self.options), dtype_named(self._ready.facts["dtype"])
+            return read_adapter(fetch_adapter(listing.lora_path), self._model, room, dtype, listing.pinned)
+
+        self.adapters.check_room(listing.lora_name)
+        self.adapters.add(listing, await asyncio.to_thread(read))
+        await self._inspect()  # so that adapters do not pile up in the socket's buffer
+
     async def flush_cache(self) -> None:
         self._router.forget()
         await self._inspect(flush_cache=True)
@@ -121,7 +148,7 @@ class Service:
             "model_path": self.options.model_path,
             "tokenizer_path": self.options.tokenizer_path or self.options.model_path,
             "served_model_name": self.name,
-            "is_generation": True,
+            "is_generation": not self.options.is_embedding,
             "model_type": self._config.get("model_type"),
             "architectures": self._config.get("architectures"),
             "has_image_understanding": False,
@@ -141,6 +168,7 @@ class Service:
             "max_total_num_tokens": capacity.pages * capacity.page_size,
             "max_running_requests": capacity.max_running_requests,
             "chunked_prefill_size": capacity.prefill_tokens,
+            "loaded_adapters": self.adapters.paths,
             "internal_states": [msgspec.structs.asdict(state) for state in await self._inspect()],
         }
 
@@ -156,17 +184,18 @@ class Service:
             self._replicas[replica].send(frame)
 
     def _send_vocabulary(self) -> None:
-        vocabulary, self._has_vocabulary = self.intake.vocabulary(), True
-        for replica in self._replicas:
-            replica.send([vocabulary])
+        self._engines.tell_leaders(self.intake.vocabulary())
+        self._has_vocabulary = True
 
     def _abort(self, ids: list[int]) -> None:
         if not self.failure:
             self._send((self._router.replica_of(id_), Abort(id_)) for id_ in ids)
 
     def _close(self, id_: int) -> None:
-        del self._open[id_]
+        generation, _, _ = self._open.pop(id_)
         self._router.release(id_)
+        if generation.spec.adapter:
+            self.adapters.release(generation.spec.adapter)
 
     def _deliver(self, output: Output) -> None:
         if output.id not in self._open:

@@ -1,16 +1,26 @@
 """Everything that a model needs from the hub or the disk, gathered before an engine is started."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.folder import GenerationConfig, read_config, read_generation_config
-from headrace.checkpoint.hub import fetch_settings, fetch_tokenizer, fetch_weights
+from headrace.checkpoint.hub import fetch_adapter, fetch_settings, fetch_tokenizer, fetch_weights
+from headrace.checkpoint.peft import largest_rank
+from headrace.checkpoint.pooling import Pooling, read_pooling
+from headrace.checkpoint.source import recipe_for
 from headrace.errors import InputError
+from headrace.frontend.adapters import Listing
 from headrace.models import build_model
-from headrace.options import Options
+from headrace.models.base import Model
+from headrace.options import MAX_LORA_RANK, Options
 from headrace.placement import place
 from headrace.terminal import configure_logging
+
+log = logging.getLogger(__name__)
+
+_LEAST_RANK, _USUAL_RANK = 16, 64
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,13 @@ class Sources:
     tokenizer_folder: Path | None
     config: dict[str, Any]
     generation: GenerationConfig
-    vocab_size: int
+    model: Model
+    pooling: Pooling | None  # of a model that embeds
+    adapters: list[Listing]  # to load at start
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.config.vocab_size
 
 
 def fetch_sources(options: Options) -> Sources:
@@ -30,7 +46,15 @@ def fetch_sources(options: Options) -> Sources:
     own_tokenizer = not (options.skip_tokenizer_init or options.tokenizer_path)
     folder = fetch_settings(options.model_path, with_tokenizer=own_tokenizer)
     config, generation = read_config(folder, options.json_model_override_args), read_generation_config(folder)
-    model = build_model(config)  # refuses an unknown architecture before its weights are downloaded
+    model = build_model(
+        config, options.is_embedding
+    )  # refuses an unknown architecture before its weights are downloaded
+    recipe_for(folder, config, options)  # and an unknown quantisation
+    pooling = read_pooling(folder, config) if model.embeds else None
+    adapters = [Listing.from_flag(text) for text in options.lora_paths or []]
+    options = replace(options, is_embedding=model.embeds, max_lora_rank=_lora_rank(options, adapters))
+    if options.kv_cache_dtype == "fp8_e5m2":
+        log.warning("The KV cache is held as fp8_e4m3, which is as small as fp8_e5m2 and more exact.")
     if options.ep_size > (model.routing.experts if model.routing else 1):
         raise InputError(f"--ep-size {options.ep_size} needs a model with at least so many experts.")
     tokenizer_folder = folder if own_tokenizer else None
@@ -38,4 +62,12 @@ def fetch_sources(options: Options) -> Sources:
         tokenizer_folder = fetch_tokenizer(options.tokenizer_path)
     if options.load_format != "dummy":
         fetch_weights(options.model_path, folder)
-    return Sources(options, folder, tokenizer_folder, config, generation, model.config.vocab_size)
+    return Sources(options, folder, tokenizer_folder, config, generation, model, pooling, adapters)
+
+
+def _lora_rank(options: Options, adapters: list[Listing]) -> int | None:
+    """None if no room is to be kept."""
+    ranks = [min(largest_rank(fetch_adapter(listing.lora_path)), MAX_LORA_RANK) for listing in adapters]
+    if options.max_lora_rank or ranks:
+        return options.max_lora_rank or max(*ranks, _LEAST_RANK)
+    return _USUAL_RANK if options.enable_lora or options.lora_target_modules else None

@@ -23,23 +23,26 @@ FAMILIES: dict[str, type[Model]] = {
     "Gemma3ForConditionalGeneration": Gemma3Multimodal,
     "Grok1ForCausalLM": Grok,
 }
+# As embedding models are saved.
+HEADLESS = {name.replace("ForCausalLM", "Model"): family for name, family in FAMILIES.items()} | {
+    "Gemma3TextModel": Gemma3,
+    "Gemma3Model": Gemma3Multimodal,
+}
 
 
 class _Identity(msgspec.Struct):
     architectures: list[str] | None = None
-    quantization_config: dict[str, Any] | None = None
 
 
-def build_model(config: dict[str, Any]) -> Model:
+def build_model(config: dict[str, Any], embeds: bool = False) -> Model:
+    """One that was saved without a head always embeds."""
     try:
-        identity = msgspec.convert(config, _Identity)
-        names = identity.architectures or ["(none named in config.json)"]
-        family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
-        if family is None:
+        names = msgspec.convert(config, _Identity).architectures or ["(none named in config.json)"]
+        name = next((name for name in names if name in FAMILIES or name in HEADLESS), None)
+        if name is None:
             raise InputError(f"Architecture {', '.join(names)} is not supported. Use one of: {', '.join(FAMILIES)}.")
-        if identity.quantization_config:
-            method = identity.quantization_config.get("quant_method", "an unnamed method")
-            raise InputError(f"Checkpoints quantised with {method} are not supported. Use the 16- or 32-bit original.")
-        return family(config)
+        model = (HEADLESS | FAMILIES)[name](config)
     except msgspec.ValidationError as error:
-        raise InputError(f"config.json cannot be used: {error}.") from None
+        raise InputError(f"The model's config cannot be used: {error}.") from None
+    model.embeds = embeds or name not in FAMILIES
+    return model

@@ -9,6 +9,7 @@ import msgspec
 
 from headrace.models.config import DecoderConfig
 from headrace.models.ops import KV, Attention, Loaded, Ops, Routing, StepInputs, Tensor, Weights
+from headrace.models.sharding import Shard
 from headrace.models.weights import Axis, Table, Weight, linear, scale
 
 
@@ -20,6 +21,7 @@ class Model(ABC):
     embedding_scale = logit_scale = 1.0
     logit_cap: float | None = None
     routing: Routing | None = None  # of a mixture of experts
+    embeds = False  # whether it gives hidden states, and has no head
 
     def __init__(self, raw_config: dict[str, Any]) -> None:
         self.config = config = msgspec.convert(raw_config, self.config_type)
@@ -54,17 +56,22 @@ class Model(ABC):
     def table(self) -> Table[Weight]:
         vocab = Axis("vocab", self.config.vocab_size)
         embedding = linear({"model.embed_tokens": vocab}, self.hidden)
-        outer = {
-            "embedding": embedding,
-            "norm": scale("model.norm", self.hidden, self.norm_offset),
-            "head": embedding if self.config.tie_word_embeddings else linear({"lm_head": vocab}, self.hidden),
-        }
+        outer = {"embedding": embedding, "norm": scale("model.norm", self.hidden, self.norm_offset)}
+        if not self.embeds:
+            outer["head"] = embedding if self.config.tie_word_embeddings else linear({"lm_head": vocab}, self.hidden)
         return Table(outer, [self.layer_weights(i, f"model.layers.{i}") for i in range(len(self.attentions))])
 
+    def shard(self, rank: int = 0, ranks: int = 1, expert_groups: int = 1) -> Shard:
+        groups = (weight.coding.group for layer in self.table.layers for weight in layer.values() if weight.coding)
+        return Shard(self.config, rank, ranks, expert_groups, max(groups, default=None))
+
     def table_name(self, stored_name: str) -> str | None:
-        """The table's name for a checkpoint's tensor, or None for one that text generation has no use for."""
-        tied_head = stored_name == "lm_head.weight" and self.config.tie_word_embeddings
-        return None if tied_head or stored_name.endswith("rotary_emb.inv_freq") else stored_name
+        """The table's name for a checkpoint's tensor, or None for one that this model has no use for."""
+        is_spare_head = stored_name.startswith("lm_head.") and (self.config.tie_word_embeddings or self.embeds)
+        if is_spare_head or stored_name.endswith("rotary_emb.inv_freq"):
+            return None
+        is_bare = stored_name.startswith(("layers.", "embed_tokens.", "norm."))  # saved without a head
+        return f"model.{stored_name}" if is_bare else stored_name
 
     def forward(self, ops: Ops, weights: Table[Loaded], kv: Sequence[KV], step: StepInputs) -> tuple[Tensor, list[KV]]:
         """The residual stream after the last block."""
@@ -76,6 +83,8 @@ class Model(ABC):
         return x, written
 
     def head(self, ops: Ops, weights: Table[Loaded], x: Tensor) -> Tensor:
-        """Logits of the rows that a back end picks from `forward`, in slices if they are many."""
+        """Logits of the rows that a back end picks from `forward`, in slices if they are many. Or their states."""
+        if self.embeds:
+            return ops.states(x, weights.outer["norm"], self.config.rms_norm_eps)
         h = ops.norm(x, weights.outer["norm"], self.config.rms_norm_eps)
         return ops.logits(h, weights.outer["head"], self.logit_cap, self.logit_scale)

@@ -39,10 +39,13 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: float = 1.0
+    is_causal: bool = True
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if not self.is_causal:
+            raise ValueError("is_causal is false, and attention in both directions is not supported")
 
     @property
     def kv_heads(self) -> int:

@@ -32,7 +32,7 @@ class Gemma3Config(DecoderConfig, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.use_bidirectional_attention:
-            raise ValueError("use_bidirectional_attention marks an encoder, which cannot generate")
+            raise ValueError("use_bidirectional_attention is set, and attention in both directions is not supported")
 
     @property
     def activation(self) -> Activation:

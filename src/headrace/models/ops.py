@@ -1,7 +1,8 @@
 """The fused ops that models are written in, and that each back end supplies.
 
 Tensors, weights, KV and the step are opaque here: a model passes them on and never looks inside. Back ends trace a
-model's functions once, so those must not branch on values. Number formats and collectives belong to the ops.
+model's functions once, so those must not branch on values. Quantised formats, adapters and collectives belong to the
+ops.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ Share: TypeAlias = Any  # this rank's term of a tensor that is a sum over ranks
 KV: TypeAlias = Any  # one layer's share of the page pool
 StepInputs: TypeAlias = Any  # the step as the back end holds it
 Activation = Literal["silu", "gelu_tanh"]
+PoolingMode = Literal["lasttoken", "cls", "mean", "mean_sqrt_len_tokens", "weightedmean", "max"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ class Ops(Protocol):
         key_scale: Loaded | None = None,
     ) -> tuple[Tensor, KV]:
         """Normalise each head of q and k if given scales, rotate them, store k and v, and attend. `kv` is consumed."""
+
+    def states(self, x: Tensor, scale: Loaded, eps: float) -> Tensor:
+        """`norm`, in float32 and for the host to read."""
 
     def logits(self, h: Tensor, weight: Loaded, cap: float | None = None, scale: float = 1.0) -> Tensor:
         """scale * linear(h) in float32, squeezed into (-cap, cap) by tanh if there is a cap."""

@@ -37,6 +37,7 @@ class _Settings(msgspec.Struct):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
+    divisors: list[Positive] | None = None
 
 
 def read_rope(parameters: dict[str, Any], head_dim: int, max_positions: int) -> Rope:
@@ -47,6 +48,8 @@ def read_rope(parameters: dict[str, Any], head_dim: int, max_positions: int) -> 
     trained = settings.original_max_position_embeddings or max_positions
     plain = settings.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
     magnitude, reach = 1.0, 0
+    if kind == "divided" and len(settings.divisors or ()) == len(plain):  # as GGUF keeps Llama 3's scaling
+        return Rope(tuple((plain / np.array(settings.divisors)).tolist()))
     if kind in ("default", "dynamic"):  # dynamic scaling only starts past max_position_embeddings
         slowed = np.zeros_like(plain)
     elif kind == "linear":

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from headrace.models.coding import Coding
+
 W = TypeVar("W")
 V = TypeVar("V")
+U = TypeVar("U")
 
 EXPERT_MATRICES = "expert_gate_up", "expert_down"
 
@@ -38,6 +41,13 @@ class Stored:
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.units * axis.unit_size for axis in self.axes)
 
+    def matrices(self) -> list["Stored"]:
+        """Each expert's, or just this tensor."""
+        return [self.matrix(expert) for expert in range(self.shape[0])] if len(self.axes) == 3 else [self]
+
+    def matrix(self, expert: int) -> "Stored":
+        return Stored(self.name.format(expert), self.axes[-2:])
+
 
 class Role(enum.Enum):
     MATRIX = enum.auto()  # parts stacked along the outputs
@@ -53,6 +63,7 @@ class Weight:
     parts: tuple[Stored, ...]
     biases: tuple[Stored, ...] = ()  # none, or one for each part; held in float32
     offset: float = 0.0  # added to a scale as it is loaded
+    coding: Coding | None = None  # of a quantised matrix; see also Shard.coding
 
     @property
     def stored(self) -> tuple[Stored, ...]:
@@ -99,6 +110,11 @@ class Table(Generic[W]):
         """Of a back end's live arrays, with a tied one counted once."""
         values = {id(value): value for group in (self.outer, *self.layers) for value in group.values()}.values()
         return sum(array.nbytes for value in values for array in arrays_of(value) if array is not None)
+
+    def zip(self, other: "Table[U]", combine: Callable[[W, U], V]) -> "Table[V]":
+        pairs = zip((self.outer, *self.layers), (other.outer, *other.layers), strict=True)
+        outer, *layers = ({name: combine(w, theirs[name]) for name, w in own.items()} for own, theirs in pairs)
+        return Table(outer, layers)
 
     def map(self, convert: Callable[[W], V]) -> "Table[V]":
         outer, *layers = ({name: convert(w) for name, w in group.items()} for group in (self.outer, *self.layers))

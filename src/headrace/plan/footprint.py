@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from headrace.models.adapters import AdapterRoom
 from headrace.models.base import Model
 from headrace.models.sharding import Shard
 from headrace.models.weights import Role, Weight
+from headrace.options import Options
 from headrace.plan.runtimes import Runtime
 
 
@@ -16,12 +18,12 @@ class Footprint:
 
     weights: int
     page: int
-    reserve: int  # whatever the settings
+    reserve: int  # whatever the sizes of the step and the pool; with the adapters' slots
     step_token: int  # activations, for each token of the largest step
     logit_row: int
 
     @classmethod
-    def of(cls, model: Model, shard: Shard, itemsize: int, runtime: Runtime) -> Self:
+    def of(cls, model: Model, shard: Shard, itemsize: int, runtime: Runtime, options: Options) -> Self:
         config, spec, multiple = model.config, shard.attention(model.attentions[0]), runtime.width_multiple
         head = _padded(spec.head_dim, multiple)
         # Joining the ranks' shares of the logits, or capping them, makes two more copies.
@@ -30,12 +32,16 @@ class Footprint:
         width = 4 * config.hidden_size + 2 * (spec.query_heads + 2 * spec.kv_heads) * head + widest
         # See page_elements in the CPU's layout for the odd count.
         heads = len(model.attentions) * spec.kv_heads | (multiple > 1)
+        weights, room = list(model.table.distinct()), AdapterRoom.of(options)
+        slots = sum(room.slot_width(w) * sum(shard.fused_shape(w.parts)) for w in weights) * room.slots * itemsize
+        # A large step expands one quantised matrix at a time, by way of wider numbers.
+        expanded = max((math.prod(shard.fused_shape(w.parts)[-2:]) for w in weights if w.coding), default=0)
         return cls(
-            weights=sum(weight_bytes(weight, shard, itemsize, multiple) for weight in model.table.distinct()),
-            page=heads * runtime.page_size * 2 * head * itemsize,
-            reserve=runtime.reserve_bytes,
-            step_token=width * (runtime.activation_bytes or itemsize),
-            logit_row=copies * config.vocab_size * 4,
+            weights=sum(weight_bytes(weight, shard, itemsize, multiple) for weight in weights),
+            page=heads * runtime.page_size * 2 * head * (1 if options.has_8_bit_kv else itemsize),
+            reserve=runtime.reserve_bytes + slots + expanded * itemsize * runtime.expanded_copies,
+            step_token=(width + room.slots * room.rank * 3) * (runtime.activation_bytes or itemsize),
+            logit_row=copies * (config.hidden_size if model.embeds else config.vocab_size) * 4,
         )
 
     def activations(self, step_tokens: int, logit_rows: int) -> int:
@@ -48,7 +54,10 @@ def weight_bytes(weight: Weight, shard: Shard, itemsize: int, multiple: int = 1)
         return 4 * _padded(shard.fused_shape(weight.parts)[0], multiple)
     *stack, outputs, inputs = shard.fused_shape(weight.parts)
     outputs = _padded(outputs, multiple * (2 if weight.role is Role.GATED else 1))
-    return math.prod(stack) * outputs * (_padded(inputs, multiple) * itemsize + 4 * bool(weight.biases))
+    coding = shard.coding(weight)
+    row = coding.row_bytes(inputs) if coding else _padded(inputs, multiple) * itemsize
+    order = 4 * inputs if coding and coding.is_reordered else 0
+    return math.prod(stack) * (outputs * (row + 4 * bool(weight.biases)) + order)
 
 
 def _mlp_width(layer: dict[str, Weight], model: Model, shard: Shard) -> int:

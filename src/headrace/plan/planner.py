@@ -9,7 +9,6 @@ import msgspec
 from headrace.engine.scheduler import Capacity
 from headrace.errors import InputError
 from headrace.models.base import Model
-from headrace.models.sharding import Shard
 from headrace.options import Options
 from headrace.plan.footprint import Footprint
 from headrace.plan.hardware import Device
@@ -102,9 +101,9 @@ class Planner:
         return plan, capacity
 
     def _settings(self, options: Options) -> Settings:
-        model, shard = self.model, Shard(self.model.config, 0, options.tp_size, options.ep_size)
-        footprint = Footprint.of(model, shard, self.itemsize, self.device.runtime)
-        roofline = Roofline(model, shard, self.itemsize, self.device, footprint)
+        model, shard = self.model, self.model.shard(0, options.tp_size, options.ep_size)
+        footprint = Footprint.of(model, shard, self.itemsize, self.device.runtime, options)
+        roofline = Roofline(model, shard, self.itemsize, self.device, footprint, options.has_8_bit_kv)
         return Settings(options, model.max_positions, self.device, footprint, roofline, self.tuned_prefill)
 
     def _sizes_that_fit(self, options: Options) -> Iterator[int]:

@@ -14,17 +14,22 @@ _SUM_SECONDS = 15e-6  # of one sum over ranks, however small
 
 
 class Roofline:
-    def __init__(self, model: Model, shard: Shard, itemsize: int, device: Device, footprint: Footprint) -> None:
-        self._runtime, self._itemsize = device.runtime, itemsize
+    def __init__(
+        self, model: Model, shard: Shard, itemsize: int, device: Device, footprint: Footprint, has_8_bit_kv: bool
+    ) -> None:
+        self._runtime, self._kv_itemsize = device.runtime, 1 if has_8_bit_kv else itemsize
         self._rates = Rates(*(rate / device.runtime.sharers for rate in astuple(device.rates)))
         # Bytes and parameters on one device: of the layers' dense matrices, of their experts, and of the head.
         self._dense, self._experts, self._head = [0, 0], [0, 0], [0, 0]
         matrices = [w for layer in model.table.layers for w in layer.values() if w.role is not Role.SCALE]
-        for weight in [*matrices, head := model.table.outer["head"]]:
+        for weight in [*matrices, head := model.table.outer.get("head")]:
+            if not weight:
+                continue
             shape = shard.fused_shape(weight.parts)
             part = self._head if weight is head else self._experts if len(shape) == 3 else self._dense
             part[0] += weight_bytes(weight, shard, itemsize)
-            part[1] += math.prod(shape)
+            is_integer = weight.coding and not weight.coding.is_float
+            part[1] += int(math.prod(shape) / (self._runtime.integer_speed if is_integer else 1))
         self._active_share = model.routing.chosen / model.routing.experts if model.routing else 1.0
         self._spec, self._windows = shard.attention(model.attentions[0]), Counter(a.window for a in model.attentions)
         self._sums = 2 * len(model.attentions) * (shard.ranks > 1)
@@ -42,7 +47,8 @@ class Roofline:
     @property
     def ridge_rows(self) -> float:
         """The same for the head alone."""
-        return self._head[0] / self._rates.bandwidth / (2 * self._head[1] / self._rates.flops)
+        size_bytes, parameters = self._head if self._head[1] else self._dense
+        return size_bytes / self._rates.bandwidth / (2 * parameters / self._rates.flops)
 
     def step_seconds(self, tokens: int, spans: int, context: float) -> float:
         """Each span gives one row of logits, and each token sees `context` others on average."""
@@ -54,7 +60,7 @@ class Roofline:
             + self._bound(self._experts[0] * touched, 2 * tokens * self._experts[1] * self._active_share)
             + self._bound(self._head[0], 2 * spans * self._head[1])
             + self._bound(
-                spans * keys * 2 * spec.kv_heads * spec.head_dim * self._itemsize,
+                spans * keys * 2 * spec.kv_heads * spec.head_dim * self._kv_itemsize,
                 tokens * keys * 4 * spec.query_heads * spec.head_dim / runtime.attention_share,
             )
             + self._sums * (_SUM_SECONDS + tokens * self._summed_bytes / self._rates.link)

@@ -14,8 +14,10 @@ class Runtime:
     reserve_bytes: int  # code, graphs, libraries' workspaces and what an allocator wastes
     activation_bytes: int | None  # None for as many as a weight
     logit_copies: int  # of a slice of logits, at the peak
+    expanded_copies: int  # of the largest quantised matrix as floats, at the peak
     # Time, beyond the roofline
     sharers: int = 1  # simulated devices, which divide the rates of one
+    integer_speed: float = 1.0  # of products on quantised weights, beside those on floats
     attention_share: float  # of the products' FLOP/s
     step_seconds: float
     layer_seconds: float
@@ -31,6 +33,8 @@ CPU = Runtime(
     reserve_bytes=350 << 20,  # the interpreters and the tokenizer, which load beside the weights
     activation_bytes=4,
     logit_copies=1,
+    expanded_copies=0,
+    integer_speed=1.5,
     attention_share=0.7,
     step_seconds=100e-6,
     layer_seconds=15e-6,
@@ -44,6 +48,7 @@ TRITON = Runtime(
     reserve_bytes=1280 << 20,
     activation_bytes=None,
     logit_copies=2,
+    expanded_copies=1,
     attention_share=0.6,
     step_seconds=200e-6,
     layer_seconds=10e-6,
@@ -56,9 +61,18 @@ PLAIN_TORCH = replace(
     kv_share=0.7,
     reserve_bytes=256 << 20,
     logit_copies=4,
+    expanded_copies=6,
     layer_seconds=300e-6,
     span_seconds=3e-3,
 )
-XLA = replace(TRITON, page_size=128, activation_bytes=4, logit_copies=4, attention_share=0.4, step_seconds=500e-6)
+XLA = replace(
+    TRITON,
+    page_size=128,
+    activation_bytes=4,
+    logit_copies=4,
+    expanded_copies=3,
+    attention_share=0.4,
+    step_seconds=500e-6,
+)
 # XLA fills its whole pool at start, where the others take a host's memory only as they need it.
 XLA_ON_CPU = replace(XLA, tile_tokens=16, is_shared=True, kv_share=0.1, layer_seconds=200e-6, span_seconds=100e-6)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from headrace.engine.scheduler import Capacity
 from headrace.errors import InputError
+from headrace.models.adapters import AdapterRoom
 from headrace.options import Options
 from headrace.plan.footprint import Footprint
 from headrace.plan.hardware import Device
@@ -78,6 +79,7 @@ class Settings:
             logit_rows,
             not options.disable_jump_forward,
             idle,
+            AdapterRoom.of(options).slots,
         )
 
     @property

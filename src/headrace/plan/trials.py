@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from headrace.engine.scheduler import Capacity
-from headrace.engine.step import DRAW, Backend, Draws, Step
+from headrace.engine.step import DRAW, NO_ADAPTER, Backend, Draws, Step
 from headrace.plan.hardware import Rate, typical_seconds
 
 _COSTS_SECONDS = 1.0  # after which no larger step is tried
@@ -34,6 +34,7 @@ class Trials:
     backend: Backend
     capacity: Capacity
     vocab_size: int
+    adapter: int = NO_ADAPTER
 
     def step(self, tokens: int, cached: int = 0, spans: int = 1, logit_rows: int | None = None) -> Step:
         """`tokens` in all, dealt to spans that each have `cached`. By default each span's last gives logits."""
@@ -50,6 +51,7 @@ class Trials:
             span_starts=starts,
             span_cached=np.full(spans, cached, np.int32),
             span_guesses=np.zeros(spans, np.int32),
+            span_adapters=np.full(spans, self.adapter, np.int32),
             page_table=table,
             logit_rows=starts[1:] - 1 if logit_rows is None else np.arange(min(logit_rows, tokens), dtype=np.int32),
         )

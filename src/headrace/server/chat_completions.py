@@ -92,6 +92,7 @@ class ChatJob(TextJob):
 
     def __init__(self, service: Service, body: Any) -> None:
         request = parse(body, ChatRequest)
+        request.lora_path = service.adapters.named_by(request.model) or request.lora_path
         max_tokens = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         logprobs = LogprobRequest(top=request.top_logprobs or 0) if request.logprobs else None
         order = request.order(chat_prompt(service.intake, request.chat()), request.n or 1, max_tokens, logprobs)

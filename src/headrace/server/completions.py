@@ -38,6 +38,7 @@ class CompletionJob(TextJob):
 
     def __init__(self, service: Service, body: Any) -> None:
         self._request = request = parse(body, CompletionRequest)
+        request.lora_path = service.adapters.named_by(request.model) or request.lora_path
         intake, samples = service.intake, request.best_of or request.n or 1
         self._tokenizer = intake.tokenizer  # the reply is text
         logprobs = None

@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
@@ -12,7 +11,7 @@ from headrace.engine.messages import LogprobRequest
 from headrace.frontend.generation import Generation, Prompt
 from headrace.frontend.intake import Order
 from headrace.frontend.job import Job, Json
-from headrace.frontend.params import Count, Name, Priority, SharedSampling, refuse
+from headrace.frontend.params import Count, Name, Priority, SharedSampling
 from headrace.frontend.service import Service
 
 
@@ -23,7 +22,7 @@ class StreamOptions(msgspec.Struct):
 
 
 class TextRequest(SharedSampling, kw_only=True):
-    model: str | None = None  # any name is answered by the one model, as in SGLang
+    model: str | None = None
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     stream: bool | None = None
@@ -32,11 +31,7 @@ class TextRequest(SharedSampling, kw_only=True):
     rid: Name | None = None
     cache_salt: Name | None = None
     priority: Priority | None = None
-    lora_path: Any = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        refuse(self, ["lora_path"], "no adapters are loaded")
+    lora_path: Name | None = None
 
     def order(self, prompt: Prompt, samples: int, max_tokens: int | None, logprobs: LogprobRequest | None) -> Order:
         return Order(
@@ -50,6 +45,7 @@ class TextRequest(SharedSampling, kw_only=True):
             name=self.rid,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            adapter=self.lora_path,
         )
 
 
@@ -65,7 +61,7 @@ class TextJob(Job):
         self._header: Json = {
             "id": request.rid or f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": service.name,
+            "model": request.lora_path or service.name,
             "system_fingerprint": f"headrace-{headrace.__version__}-{service.numerics}",
         }
         for generation in generations:

@@ -6,14 +6,11 @@ from typing import Any
 import msgspec
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from headrace.text.alphabet import CHARACTER_OF_BYTE
+from headrace.text.alphabet import CHARACTER_OF_BYTE, WORDS_AND_DIGITS, every_merge
 
 END_OF_TURN = "<|separator|>"
 _END_OF_TEXT = "<|eos|>"
-_WORD_SPLITS = {
-    "V1": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-}
+_WORD_SPLITS = {"V1": WORDS_AND_DIGITS}
 # The checkpoint has no template. This is the format that SGLang serves it with.
 _TEMPLATE = r"""
 {%- set speakers = {"system": "System", "user": "Human", "assistant": "Assistant"} -%}
@@ -48,13 +45,7 @@ def read_grok_tokenizer(path: Path) -> Any:
         raise ValueError(f"its word_split is {file.word_split}, and only {', '.join(_WORD_SPLITS)} is known")
     ranks = {"".join(map(CHARACTER_OF_BYTE.__getitem__, entry.bytes)): entry.token for entry in file.regular_tokens}
     specials = {bytes(entry.bytes).decode(): entry.token for entry in file.special_tokens}
-    # tiktoken joins whichever neighbours make the token of lowest rank, so every way to make a token is a merge.
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(piece))
-        if piece[:cut] in ranks and piece[cut:] in ranks
-    ]
+    merges = every_merge(sorted(ranks, key=ranks.__getitem__), ranks)
     tokenizer = Tokenizer(models.BPE(ranks | specials, merges, ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [

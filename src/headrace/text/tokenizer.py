@@ -17,25 +17,30 @@ from headrace.text.grok import END_OF_TURN, read_grok_tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _INFILL_MARKERS = ("<|fim_{}|>", "<fim_{}>")
+_USUAL_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+
+
+def _read(path: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    if any((path / name).exists() for name in _USUAL_FILES):
+        return AutoTokenizer.from_pretrained(path, local_files_only=True, trust_remote_code=False)
+    if path.is_dir() or path.suffix == ".json":
+        return read_grok_tokenizer(path / GROK_TOKENIZER if path.is_dir() else path)
+    from headrace.text.gguf import read_gguf_tokenizer
+
+    return read_gguf_tokenizer(path)
 
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
-        """`path` is a folder, or Grok-2's one file."""
+        """`path` is a folder, a GGUF file, or Grok-2's one file."""
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it complains that torch is absent
-        from transformers import AutoTokenizer
-
         remedy = "Name one with --tokenizer-path, or send token ids with --skip-tokenizer-init."
-        is_usual = any((path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-        grok_file = path if path.is_file() else path / GROK_TOKENIZER
-        if not is_usual and not grok_file.exists():
+        if not path.is_file() and not any((path / name).exists() for name in (*_USUAL_FILES, GROK_TOKENIZER)):
             raise InputError(f"{path} has no tokenizer. {remedy}")
         try:
-            self._reference = (
-                AutoTokenizer.from_pretrained(path, local_files_only=True, trust_remote_code=False)
-                if is_usual
-                else read_grok_tokenizer(grok_file)
-            )
+            self._reference = _read(path)
             self._backend = self._reference.backend_tokenizer
         except Exception as error:  # the libraries raise every kind, down to Exception itself
             reason = " ".join(str(error).split())[:200]

@@ -1,40 +1,41 @@
 """The CPU back end: the model traced once into a program, over one pool of KV pages."""
 
-from typing import Any
-
 import numpy as np
 
 from headrace.backends.cpu import layout
+from headrace.backends.cpu.adapters import Slots
 from headrace.backends.cpu.inputs import StepInputs
 from headrace.backends.cpu.ops import STORE_KERNEL, CpuOps, LayerKV
 from headrace.backends.cpu.program import Argument, Call, Team, counter, mapped_bytes
 from headrace.backends.cpu.weights import Loaded
+from headrace.backends.setup import Setup
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import DRAW, Draws, Ints, Samples, Step
-from headrace.models.base import Model
 from headrace.models.weights import Table
 
 _NO_INTS = np.empty(0, np.int32)
 
 
 class CpuBackend:
-    def __init__(
-        self, model: Model, weights: Table[Loaded], dtype: np.dtype[Any], capacity: Capacity, threads: int
-    ) -> None:
+    def __init__(self, setup: Setup, weights: Table[Loaded], capacity: Capacity) -> None:
         assert capacity.page_size == layout.PAGE_SIZE
+        model, threads = setup.model, setup.threads
         config, layers = model.config, len(model.attentions)
         page_stride = layout.page_elements(layers, config.kv_heads, config.head_size)
-        pool = layout.zeros(capacity.pages * page_stride, dtype)
+        pool = layout.zeros(capacity.pages * page_stride, setup.kv_dtype)
         layer_stride = config.kv_heads * layout.head_elements(config.head_size)
         kv = [LayerKV(pool[layer * layer_stride :], page_stride) for layer in range(layers)]
 
         self._inputs, self._logit_rows = StepInputs(capacity), _NO_INTS
-        ops = CpuOps(dtype, threads)
-        hidden, _ = model.forward(ops, weights, kv, self._inputs)
-        body = ops.take_calls()
+        ops = CpuOps(setup.dtype, threads, self._inputs)
+        slots = Slots(model.table, weights, setup.adapter_room, setup.dtype)
+        self.seat_adapter = slots.seat
+        hidden, _ = model.forward(ops, slots.weights, kv, self._inputs)
+        body = ops.recording.take_calls()
         logits = model.head(ops, weights, ops.logit_rows(hidden, self._inputs))
-        head = ops.take_calls()
+        head = ops.recording.take_calls()
 
+        self._states = logits.data[:, : logits.width] if model.embeds else None
         nothing = Draws.plain(np.empty(0, DRAW))
         self._sampler = Call(
             "sampler.sample",
@@ -70,16 +71,19 @@ class CpuBackend:
         self._team.start(self._body_and_head if len(step.logit_rows) else self._kv_only)
 
     def sample(self, draws: Draws) -> Samples:
-        samples = Samples.empty(draws)
+        samples, states = Samples.empty(draws), []
         self._sampler.rebind(**_sampler_arguments(draws, samples))
         self._team.finish()
         for first in range(0, len(self._logit_rows), len(self._inputs.slice)):
             if first:
                 self._inputs.choose_slice(self._logit_rows[first : first + len(self._inputs.slice)])
                 self._team.run(self._head)
-            self._sampler.rebind(first_row=first)
-            self._team.run(self._sample)
-        return samples
+            if self._states is None:
+                self._sampler.rebind(first_row=first)
+                self._team.run(self._sample)
+            else:
+                states.append(self._states[: self._inputs.slice_count[0]].copy())
+        return samples if self._states is None else Samples.of_states(draws, states)
 
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
         self._copier.rebind(slots=len(sources), sources=sources.astype(np.int32), targets=targets.astype(np.int32))

@@ -19,7 +19,7 @@ from numba.core.types.containers import NamedTuple as NamedTupleType
 from numba.extending import intrinsic
 
 from headrace.backends.cpu.isa import target_machine
-from headrace.backends.cpu.kernels.pointers import I64, PointerType
+from headrace.backends.cpu.kernels.pointers import I64, FixedType, PointerType
 from headrace.backends.cpu.library import ELEMENTS, Signature
 
 
@@ -47,14 +47,18 @@ def compile_kernel(signature: Signature) -> bytes:
     return bytes(machine.emit_object(module))
 
 
+def _type_of(kind: str | tuple[int, ...]) -> Any:
+    if isinstance(kind, tuple):
+        return FixedType(kind)
+    scalars = {"int": types.int64, "float": types.float64, "none": types.none}
+    return scalars[kind] if kind in scalars else PointerType(np.dtype(ELEMENTS[kind]))
+
+
 def _unpacker(arguments_class: Any, signature: Signature) -> Any:
     """An intrinsic that makes the kernel's named tuple from 64-bit words, which lie in the signature's order."""
     kinds = dict(signature.arguments)
     assert set(kinds) == set(arguments_class._fields), set(kinds) ^ set(arguments_class._fields)
-    scalars = {"int": types.int64, "float": types.float64}
-    field_types = [
-        scalars.get(kinds[name]) or PointerType(np.dtype(ELEMENTS[kinds[name]])) for name in arguments_class._fields
-    ]
+    field_types = [_type_of(kinds[name]) for name in arguments_class._fields]
     tuple_type = NamedTupleType(field_types, arguments_class)
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:

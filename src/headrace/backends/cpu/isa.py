@@ -25,13 +25,25 @@ class Isa:
     def has_bf16_dot(self) -> bool:
         return "avx512bf16" in self.features
 
+    @property
+    def has_vnni(self) -> bool:
+        return any("vnni" in feature for feature in self.features)
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # Fastest first. `generic` is plain IR, shaped for Arm's 32 registers of 128 bits.
 ISAS = (
-    Isa("avx512bf16", lanes=16, accumulators=24, tile_rows=12, features=(*_AVX512, "avx512bf16")),
+    Isa(
+        "avx512bf16",
+        lanes=16,
+        accumulators=24,
+        tile_rows=12,
+        features=(*_AVX512, "avx512vnni", "avx512vbmi", "avx512bf16"),
+    ),
+    Isa("avx512vnni", lanes=16, accumulators=24, tile_rows=12, features=(*_AVX512, "avx512vnni")),
     Isa("avx512", lanes=16, accumulators=24, tile_rows=12, features=_AVX512),
+    Isa("avxvnni", lanes=8, accumulators=12, tile_rows=6, features=(*_AVX2, "avxvnni")),
     Isa("avx2", lanes=8, accumulators=12, tile_rows=6, features=_AVX2),
     Isa("generic", lanes=4, accumulators=24, tile_rows=6, features=_AVX2 if _ON_X86 else ()),
 )

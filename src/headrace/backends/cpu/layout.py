@@ -1,9 +1,14 @@
 """How data lies in memory. The host and the kernels both take it from here.
 
 Matrix   [panels, inputs / 32, 32 x 32]: panels of 32 outputs, read straight through by a tile. Inside a chunk the order
-         is [input][output], or for bfloat16 [input pair][output][2], which is what a pairwise dot product wants.
+         is [input][output], or for bfloat16 and FP8 [input pair][output][2], which a pairwise dot product wants.
          A gated matrix has 16 gates and their 16 up projections in each panel. Experts' follow one another.
+Codes    An integer matrix's chunk is its planes of bits in turn, each [words][output]. A word's four bytes are four
+         inputs, and their next fields the next four. Scales and zeros are [panels, groups, 32].
+Adapter  Half panels of 16 outputs: for the first factor 16 ranks each, and for the second one block for each 16 ranks.
 Operand  [row tiles, width / 32, tile rows, 32]: the input of a product, so that a tile's rows are one stream too.
+Stats    [row tiles, width / 16, tile rows, 2] of an 8-bit operand. Block b has entry b: its scale, and as an integer
+         its sum times minus the middle code.
 KV page  [layer][kv head][keys, values] for 32 tokens. Keys are a panel whose outputs are the tokens. Values are one
          chunk for each 32 channels, whose inputs are the tokens. Attention therefore uses the same tiles as products.
 Plain    [rows, width] in float32.
@@ -23,6 +28,7 @@ from headrace.backends.cpu.isa import active_isa
 from headrace.checkpoint.tensors import BFLOAT16
 
 PANEL = 32
+HALF = PANEL // 2
 CHUNK = PANEL * PANEL
 PAGE_SIZE = PANEL
 BLOCK = 8 * PAGE_SIZE  # attention takes a softmax over fixed blocks of positions, and merges the blocks in order
@@ -36,6 +42,10 @@ SWEEP = np.dtype([(name, np.int64) for name in ("span", "token", "tokens", "firs
 PIECE = np.dtype([(name, np.int64) for name in ("first_sweep", "end_sweep", "partial")])
 # Some rows of one expert, from the start of a tile.
 GROUP = np.dtype([(name, np.int64) for name in ("expert", "first_row", "end_row")])
+# One matrix's share of the adapter in a slot: three addresses, and the half panels of its first factor.
+ADAPTER = np.dtype([(name, np.int64) for name in ("down", "up", "reaches", "panels")])
+# The blocks of the second factor that a half panel of outputs has, and the first of the ranks' half panels for them.
+REACH = np.dtype([(name, np.int32) for name in ("block", "count", "first")])
 # One kernel call of a program. It has ceil(*rows / grain) * across items, which threads claim one at a time.
 CALL = np.dtype([(name, np.int64) for name in ("function", "arguments", "rows", "grain", "across")])
 # The words through which a team's threads meet. Each has a cache line to itself, as do the counters of each call.

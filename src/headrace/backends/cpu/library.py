@@ -22,7 +22,8 @@ from llvmlite import __version__ as llvmlite_version
 from llvmlite import binding as llvm
 
 from headrace.backends.cpu.isa import OVERRIDE, active_isa, target_machine
-from headrace.backends.cpu.layout import GROUP, PIECE, SWEEP
+from headrace.backends.cpu.layout import ADAPTER, GROUP, PIECE, SWEEP
+from headrace.checkpoint.codes import FLOAT8
 from headrace.checkpoint.tensors import BFLOAT16
 from headrace.engine.step import DRAW, EDIT
 from headrace.errors import EngineError
@@ -31,8 +32,10 @@ from headrace.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
-ELEMENTS = {"draw": DRAW, "edit": EDIT, "sweep": SWEEP, "piece": PIECE, "group": GROUP, "bfloat16": BFLOAT16} | {
-    name: np.dtype(name) for name in ("float16", "float32", "int32", "int64", "uint64")
+ELEMENTS = {
+    **{"draw": DRAW, "edit": EDIT, "sweep": SWEEP, "piece": PIECE, "group": GROUP, "adapter": ADAPTER},
+    **{"bfloat16": BFLOAT16, "float8": FLOAT8},
+    **{name: np.dtype(name) for name in ("float16", "float32", "int8", "uint8", "int32", "int64", "uint64")},
 }
 _MOST_COMPILERS = 4  # each takes about 300 MB
 
@@ -42,7 +45,8 @@ _lock = threading.Lock()
 
 class Signature(msgspec.Struct, frozen=True):
     kernel: str  # module.function
-    arguments: tuple[tuple[str, str], ...]  # names, each with "int", "float" or an array's key in ELEMENTS
+    # Names, each with "int", "float", "none", an array's key in ELEMENTS, or numbers that are compiled in.
+    arguments: tuple[tuple[str, str | tuple[int, ...]], ...]
 
     @property
     def symbol(self) -> str:

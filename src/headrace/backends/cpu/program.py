@@ -12,7 +12,12 @@ from numpy.typing import NDArray
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.library import ELEMENTS, Signature, link
 
-Argument = NDArray[Any] | int | float
+
+class Fixed(tuple[int, ...]):
+    """Numbers that a kernel is compiled for."""
+
+
+Argument = NDArray[Any] | int | float | Fixed | None  # a kernel's branches on None are decided as it is compiled
 
 _ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENTS.items()}
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -38,6 +43,8 @@ class Call:
         """Give some arguments new values of the same kind."""
         self.arguments |= arguments
         for name, value in arguments.items():
+            if value is None or isinstance(value, Fixed):
+                continue
             words = self.words.view(np.float64) if isinstance(value, float) else self.words
             words[self._places[name]] = value.ctypes.data if isinstance(value, np.ndarray) else value
 
@@ -49,7 +56,9 @@ def mapped_bytes(calls: Sequence[Call]) -> int:
     return sum(whole.nbytes for whole in wholes.values())
 
 
-def _kind(value: Argument) -> str:
+def _kind(value: Argument) -> str | tuple[int, ...]:
+    if value is None or isinstance(value, Fixed):
+        return "none" if value is None else tuple(value)
     if isinstance(value, np.ndarray):
         return _ELEMENT_NAMES[value.dtype]
     return "float" if isinstance(value, float) else "int"

@@ -10,8 +10,9 @@ from llvmlite import binding as llvm
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.cpu.isa import active_isa
-from headrace.backends.cpu.ops import CpuOps, Tensor
+from headrace.backends.cpu.ops import CpuOps
 from headrace.backends.cpu.program import Team, counter
+from headrace.backends.cpu.recording import Tensor
 from headrace.backends.cpu.weights import Matrix, live_bytes, load_weights
 from headrace.backends.group import Group
 from headrace.backends.setup import Facts, Setup, share_of_host
@@ -40,7 +41,7 @@ class CpuRig:
             array[:] = np.random.default_rng(0).normal(size=array.shape[1:]).astype(np.float32).astype(array.dtype)
         ops = CpuOps(dtype, team.threads)
         ops.linear(Tensor(x, inputs, counter(rows)), Matrix(panels, outputs, inputs, None))
-        run = partial(team.run, *team.prepare(ops.take_calls()))
+        run = partial(team.run, *team.prepare(ops.recording.take_calls()))
         weakref.finalize(run, team.close)
         return run
 
@@ -50,7 +51,7 @@ class CpuRig:
         return [live_bytes(self._weights)]
 
     def build(self, capacity: Capacity) -> CpuBackend:
-        return CpuBackend(self._setup.model, self._weights, self._setup.dtype, capacity, self._setup.threads)
+        return CpuBackend(self._setup, self._weights, capacity)
 
     def peak_bytes(self, backend: CpuBackend) -> int:
         return backend.mapped_bytes

@@ -11,19 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu.layout import PANEL, padded, zeros
-from headrace.checkpoint.slabs import slabs
-from headrace.checkpoint.tensors import TensorSource, read_as
+from headrace.checkpoint.codes import FLOAT8, packed_planes
+from headrace.checkpoint.slabs import Slab, input_order, read_coded, slabs
+from headrace.checkpoint.tensors import BFLOAT16, TensorSource, read_as
+from headrace.models.coding import Coding
 from headrace.models.sharding import Shard
-from headrace.models.weights import Role, Stored, Table, Weight
+from headrace.models.weights import Role, Table, Weight
 from headrace.terminal import progress_bar
 
 
 @dataclass(frozen=True)
 class Matrix:
-    panels: NDArray[Any]  # [experts if any, panels, inputs, PANEL], with the inputs of a bfloat16 matrix in pairs
+    panels: NDArray[Any]  # [experts if any, panels, inputs, what an input has in a panel]; see the layout
     outputs: int  # before padding; of a gated matrix, after the gate
     true_inputs: int
     bias: NDArray[np.float32] | None
+    coding: Coding | None = None
+    scales: NDArray[Any] | None = None
+    zeros: NDArray[np.float16] | None = None
+    order: NDArray[np.int32] | None = None
+    adapters: NDArray[np.void] | None = None  # [slots]
+    adapter_width: int = 0
 
     @property
     def inputs(self) -> int:
@@ -36,17 +44,24 @@ Loaded = Matrix | NDArray[np.float32]
 def load_weights(
     table: Table[Weight], source: TensorSource, shard: Shard, dtype: np.dtype[Any], threads: int
 ) -> Table[Loaded]:
-    matrices = [weight for weight in table.distinct() if weight.role is not Role.SCALE]
-    shapes = [_packed_shape(weight) for weight in matrices]
+    wanted = {weight: _arrays(weight, dtype) for weight in table.distinct() if weight.role is not Role.SCALE}
     # One allocation, in the order of use: a token's pass then reads one long run of huge pages.
-    ends = np.cumsum([math.prod(shape) for shape in shapes])
-    spaces = np.split(zeros(int(ends[-1]), dtype), ends[:-1])
+    ends = np.cumsum([math.prod(shape) * kind.itemsize for own in wanted.values() for shape, kind in own.values()])
+    spaces = iter(np.split(zeros(int(ends[-1]), np.uint8), ends[:-1]))
     loaded: dict[Weight, Loaded] = {w: _scale(w, source) for w in table.distinct() if w.role is Role.SCALE}
     tasks: list[Callable[[], None]] = []
-    for weight, shape, space in zip(matrices, shapes, spaces, strict=True):
-        bias = _bias(weight, source, shape[-3])
-        loaded[weight] = matrix = Matrix(space.reshape(shape), _outputs(weight), weight.parts[0].shape[-1], bias)
-        tasks += [partial(_pack, source, part, index, at, matrix.panels) for part, index, at in _slabs(weight, shard)]
+    for weight, own in wanted.items():
+        arrays: dict[str, Any] = {name: next(spaces).view(kind).reshape(shape) for name, (shape, kind) in own.items()}
+        loaded[weight] = matrix = Matrix(
+            outputs=_outputs(weight),
+            true_inputs=weight.parts[0].shape[-1],
+            bias=_bias(weight, source, arrays["panels"].shape[-3]),
+            coding=weight.coding,
+            order=input_order(source, weight, shard) if weight.coding and weight.coding.is_reordered else None,
+            **arrays,
+        )
+        for part, columns in zip(weight.parts, part_columns(weight), strict=True):
+            tasks += [partial(_pack, source, slab, columns[slab.source[-2]], matrix) for slab in slabs((part,), shard)]
     with progress_bar("Loading weights", len(tasks)) as advance, ThreadPoolExecutor(threads) as pool:
         for _ in pool.map(lambda task: task(), tasks):
             advance(1)
@@ -54,20 +69,26 @@ def load_weights(
 
 
 def live_bytes(weights: Table[Loaded]) -> int:
-    return weights.nbytes(lambda value: (value.panels, value.bias) if isinstance(value, Matrix) else (value,))
+    return weights.nbytes(lambda w: (w.panels, w.bias, w.scales, w.zeros, w.order) if isinstance(w, Matrix) else (w,))
 
 
 def _outputs(weight: Weight) -> int:
     return weight.parts[0].shape[-2] if weight.role is Role.GATED else sum(part.shape[-2] for part in weight.parts)
 
 
-def _packed_shape(weight: Weight) -> tuple[int, ...]:
-    outputs = padded(_outputs(weight)) * (2 if weight.role is Role.GATED else 1)
-    *stack, _, inputs = weight.parts[0].shape
-    return *stack, outputs // PANEL, padded(inputs), PANEL
+def _arrays(weight: Weight, dtype: np.dtype[Any]) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+    panels = *weight.parts[0].shape[:-2], padded(_outputs(weight)) * (2 if weight.role is Role.GATED else 1) // PANEL
+    inputs, coding = padded(weight.parts[0].shape[-1]), weight.coding
+    if not coding:
+        return {"panels": ((*panels, inputs, PANEL), dtype)}
+    by_group = *panels, coding.groups(inputs), PANEL
+    return {
+        "panels": ((*panels, inputs, PANEL * coding.bits // 8), FLOAT8 if coding.is_float else np.dtype(np.uint8)),
+        "scales": (by_group, np.dtype(coding.scale_dtype)),
+    } | ({"zeros": (by_group, np.dtype(np.float16))} if coding.has_zeros else {})
 
 
-def _columns(weight: Weight) -> Iterator[NDArray[np.intp]]:
+def part_columns(weight: Weight) -> Iterator[NDArray[np.intp]]:
     """For each part, where its outputs go among the packed matrix's."""
     half, start = PANEL // 2, 0
     for index, part in enumerate(weight.parts):
@@ -76,26 +97,34 @@ def _columns(weight: Weight) -> Iterator[NDArray[np.intp]]:
         start += part.shape[-2]
 
 
-def _slabs(weight: Weight, shard: Shard) -> Iterator[tuple[Stored, tuple[slice, ...], NDArray[np.intp]]]:
-    for part, columns in zip(weight.parts, _columns(weight), strict=True):
-        for slab in slabs((part,), shard):
-            yield part, slab.source, columns[slab.source[-2]]
+def _pack(source: TensorSource, slab: Slab, columns: NDArray[np.intp], matrix: Matrix) -> None:
+    def place(block: NDArray[Any] | None, panels: NDArray[Any] | None, unit: type[np.generic] | None = None) -> None:
+        if block is not None and panels is not None:
+            panels = panels[slab.source[0].start] if panels.ndim == 4 else panels
+            block = np.ascontiguousarray(block).view(unit or f"u{block.itemsize}")
+            _transpose(
+                block, columns, panels.reshape(len(panels), -1).view(block.dtype).reshape(len(panels), -1, PANEL)
+            )
+
+    if not (coding := matrix.coding):
+        values = read_as(source, slab.tensor, slab.source, matrix.panels.dtype).reshape(len(columns), -1)
+        if values.shape[1] < matrix.inputs:
+            values = np.pad(values, ((0, 0), (0, matrix.inputs - values.shape[1])))
+        place(values, matrix.panels, np.uint32 if values.dtype == BFLOAT16 else None)
+        return
+    coded = read_coded(source, slab, coding, matrix.inputs)
+    if coding.is_float:
+        place(coded.codes, matrix.panels, np.uint16)
+    else:
+        planes = (
+            plane.reshape(len(columns), matrix.inputs // PANEL, -1) for plane in packed_planes(coded.codes, coding, 4)
+        )
+        place(np.concatenate([p.view(np.uint32) for p in planes], axis=2).reshape(len(columns), -1), matrix.panels)
+    place(coded.scales, matrix.scales)
+    place(coded.zeros, matrix.zeros)
 
 
-def _pack(
-    source: TensorSource, part: Stored, index: tuple[slice, ...], columns: NDArray[np.intp], panels: NDArray[Any]
-) -> None:
-    block = read_as(source, part, index, panels.dtype)
-    if block.ndim == 3:
-        (block,), (panels,) = block, panels[index[0]]
-    count, inputs, _ = panels.shape
-    if block.shape[1] < inputs:
-        block = np.pad(block, ((0, 0), (0, inputs - block.shape[1])))
-    unit = np.uint16 if panels.dtype == np.float16 else np.uint32  # one value, or a pair in bfloat16
-    block, target = (
-        np.ascontiguousarray(block).view(unit),
-        panels.reshape(count, -1).view(unit).reshape(count, -1, PANEL),
-    )
+def _transpose(block: NDArray[Any], columns: NDArray[np.intp], target: NDArray[Any]) -> None:
     # Runs of outputs that stay together, each transposed while it is in the cache.
     breaks = np.flatnonzero((np.diff(columns) != 1) | (columns[1:] % PANEL == 0)) + 1
     for first, end in zip([0, *breaks.tolist()], [*breaks.tolist(), len(columns)], strict=True):
@@ -107,7 +136,7 @@ def _bias(weight: Weight, source: TensorSource, panels: int) -> NDArray[np.float
     if not weight.biases:
         return None
     bias = np.zeros(panels * PANEL, np.float32)
-    for stored, columns in zip(weight.biases, _columns(weight), strict=True):
+    for stored, columns in zip(weight.biases, part_columns(weight), strict=True):
         bias[columns] = source.read(stored, (slice(None),))
     return bias
 

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.backends.torch.arrays import upload
+from headrace.backends.setup import Setup
+from headrace.backends.torch.adapters import Slots
+from headrace.backends.torch.arrays import torch_dtype, upload
 from headrace.backends.torch.card import Card
 from headrace.backends.torch.graphs import Graphs
 from headrace.backends.torch.plain import PAGE_SIZE, PlainOps, StepTensors
 from headrace.backends.torch.sampling import Chooser, choose_plainly, sample_rows
 from headrace.backends.torch.weights import Loaded
 from headrace.engine.scheduler import Capacity
-from headrace.engine.step import MAX_TOP_LOGPROBS, Draws, Ints, Samples, Step
+from headrace.engine.step import MAX_TOP_LOGPROBS, NO_ADAPTER, Draws, Floats, Ints, Samples, Step
 from headrace.errors import EngineError
-from headrace.models.base import Model
-from headrace.models.sharding import Shard
 from headrace.models.weights import Table
 from headrace.plan.trials import Trials
 
@@ -29,23 +29,19 @@ _GROSS_ERROR = 0.5  # of the last hidden state; rounding to bfloat16 stays far b
 
 class TorchBackend:
     def __init__(
-        self,
-        model: Model,
-        weights: Table[Loaded],
-        shard: Shard,
-        capacity: Capacity,
-        dtype: torch.dtype,
-        device: torch.device,
-        card: Card | None,
+        self, setup: Setup, weights: Table[Loaded], capacity: Capacity, device: torch.device, card: Card | None
     ) -> None:
         """With no `card`, the ops are the plain ones."""
         assert capacity.page_size == PAGE_SIZE
-        self._model, self._weights, self._capacity, self._device = model, weights, capacity, device
-        spec = model.attentions[0]
+        model, shard, dtype = setup.model, setup.shard(setup.placement.process), torch_dtype(setup.dtype)
+        slots = Slots(setup, weights, shard, device)
+        self._model, self._weights, self._capacity, self._device = model, slots.weights, capacity, device
+        self.seat_adapter = slots.seat
+        spec, kv_dtype = model.attentions[0], torch.uint8 if setup.options.has_8_bit_kv else dtype
         shape = len(model.attentions), capacity.pages * PAGE_SIZE, shard.attention(spec).kv_heads, 2, spec.head_dim
-        self._pool = torch.empty(shape, dtype=dtype, device=device)  # no slot is read before it is written
+        self._pool = torch.empty(shape, dtype=kv_dtype, device=device)  # no slot is read before it is written
         self._kv = self._pool.unbind()
-        self._ops, self._graphs = PlainOps(shard, device), None
+        self._ops, self._graphs = PlainOps(shard, device, dtype, capacity.adapter_slots), None
         self._choose: Chooser = choose_plainly
         if card:
             from headrace.backends.torch.fused import FusedOps, choose_fused
@@ -64,6 +60,10 @@ class TorchBackend:
             self._logits = self._head(0)
 
     def sample(self, draws: Draws) -> Samples:
+        if self._model.embeds:
+            slices: list[Floats] = []
+            self.finish(lambda states, first: slices.append(states.cpu().numpy()))
+            return Samples.of_states(draws, slices)
         samples = Samples.empty(draws)
         self.finish(lambda logits, first: sample_rows(logits, draws, first, samples, self._choose))
         return samples
@@ -88,12 +88,15 @@ class TorchBackend:
     @torch.no_grad()
     def warm_up(self, capture: bool) -> None:
         """Compile every kernel and reach the peak of memory now, so that no request stalls on either."""
-        trials, most = Trials(self, self._capacity, self._model.config.vocab_size), self._capacity.step_tokens
+        capacity, most = self._capacity, self._capacity.step_tokens
+        adapters = [NO_ADAPTER, 0] if capacity.adapter_slots else [NO_ADAPTER]
+        kinds = [Trials(self, capacity, self._model.config.vocab_size, adapter) for adapter in adapters]
         if capture and self._graphs:
-            self._graphs.capture(trials.step(1))
-        trials.run(trials.prompts(most, 512, logit_rows=2 * self._capacity.logit_rows), MAX_TOP_LOGPROBS)
-        for tokens in _WARMED_STEPS:
-            trials.run(trials.prompts(min(tokens, most), 512, logit_rows=tokens))
+            self._graphs.capture([trials.step(1) for trials in kinds])
+        for trials in kinds:
+            trials.run(trials.prompts(most, 512, logit_rows=2 * capacity.logit_rows), MAX_TOP_LOGPROBS)
+            for tokens in _WARMED_STEPS:
+                trials.run(trials.prompts(min(tokens, most), 512, logit_rows=tokens))
         self.is_warm = True
 
     @torch.no_grad()
@@ -101,7 +104,7 @@ class TorchBackend:
         """Compare the kernels with their twins on this very card and model, before any answer depends on them."""
         if not self._graphs:
             return
-        plain, cached = PlainOps(self._ops.shard, self._device), 0
+        plain, cached = PlainOps(self._ops.shard, self._device, self._ops.dtype), 0
         for tokens in (
             _CHECKED_STEPS
             if sum(_CHECKED_STEPS) <= min(self._capacity.context_length, self._capacity.step_tokens)

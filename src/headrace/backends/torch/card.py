@@ -1,4 +1,7 @@
-"""What the kernels need to know of a GPU, and the tile sizes that follow from it. They were tuned on an H100."""
+"""What the kernels need to know of a GPU, and the tile sizes that follow from it.
+
+They were tuned on an H100, but for those of quantised matrices, which follow from counting registers and bytes.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -6,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 FEW_ROWS = 16  # up to here a product is bound by memory, and fusing its neighbours into it beats cuBLAS
+FEW_CODED_ROWS = 256  # up to here, decoding a quantised matrix for each tile of rows beats expanding it
 
 
 class Tiles(NamedTuple):
@@ -22,13 +26,15 @@ class Card:
     processors: int = 4
     shared_bytes: int = 99 << 10
     overlaps_launches: bool = False  # programmatic dependent launch, from Hopper on
+    has_float8: bool = False  # from Ada on
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
         if device.type != "cuda":
             return cls()
         card: Any = torch.cuda.get_device_properties(device)
-        return cls(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+        sizes = card.multi_processor_count, card.shared_memory_per_block_optin
+        return cls(*sizes, card.major >= 9, (card.major, card.minor) >= (8, 9))
 
     @property
     def launch(self) -> dict[str, Any]:
@@ -42,6 +48,15 @@ class Card:
             return Tiles(4, 2048 if inputs % 2048 == 0 else 1024, warps=8 if is_short else 4, stages=1)
         depth_bytes = 512 if self.shared_bytes > 150_000 else 256
         return Tiles(32, depth_bytes // itemsize, warps=4, stages=4 if gated else 6)
+
+    def coded_tiles(self, rows: int, itemsize: int, gated: bool) -> tuple[Tiles, int]:
+        """The same for a quantised matrix, and the rows taken at a time."""
+        if rows == 1:
+            return Tiles(2 if gated else 4, 4096, warps=4, stages=1), 1
+        height = min(max(1 << (rows - 1).bit_length(), FEW_ROWS), 64)
+        depth = (16_384 if self.shared_bytes > 150_000 and not gated else 8192) // itemsize // height
+        depth = max(depth, 256 // itemsize)
+        return Tiles(max(height, 32), depth, warps=8 if height * depth >= 8192 else 4, stages=4), height
 
     def expert_tiles(self, rows_each: float, itemsize: int, gated: bool) -> tuple[Tiles, int]:
         """Pairs by outputs, and the inputs taken at a time, for experts that get so many rows on average."""

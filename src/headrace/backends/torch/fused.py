@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from headrace.backends.torch.arrays import upload
-from headrace.backends.torch.card import FEW_ROWS, Card
+from headrace.backends.torch.card import FEW_CODED_ROWS, FEW_ROWS, Card
 from headrace.backends.torch.kernels import attention, experts, products, rows, sampler
+from headrace.backends.torch.kernels.weights import expand, narrow_rows
+from headrace.backends.torch.matrix import Matrix
 from headrace.backends.torch.plain import PlainOps, StepTensors
 from headrace.backends.torch.staging import FusedStep, Stager
-from headrace.backends.torch.weights import Matrix
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import Ints
 from headrace.models.ops import Activation, Attention, Routing, Weights
@@ -23,6 +25,7 @@ from headrace.models.weights import EXPERT_MATRICES, Axis
 
 _GATE_BLOCK = 2048
 _COMBINE_BLOCK = 1024
+_EXPANDED_ROWS, _EXPANDED_INPUTS = 8, 1024
 _SAMPLER_BLOCK = 4096
 
 
@@ -44,7 +47,7 @@ class FusedOps(PlainOps):
     def __init__(
         self, shard: Shard, device: torch.device, card: Card, spec: Attention, dtype: torch.dtype, capacity: Capacity
     ) -> None:
-        super().__init__(shard, device)
+        super().__init__(shard, device, dtype, capacity.adapter_slots)
         self._card, spec = card, shard.attention(spec)
         group = spec.query_heads // spec.kv_heads
         tiles = card.attention_tiles(_dim_block(spec) * dtype.itemsize, group)
@@ -57,15 +60,10 @@ class FusedOps(PlainOps):
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Operand:  # type: ignore[override]
         return Unnormed(x, scale, eps) if len(x) == 1 else self._norm(x, scale, eps, torch.empty_like(x), False)
 
-    def linear(self, h: Operand, weight: Matrix) -> Tensor:
-        if isinstance(h, Tensor) and len(h) > FEW_ROWS:
-            return super().linear(h, weight)
-        return self._few_rows(h, weight, _empty(h, len(weight.weight)))
-
-    def gated_linear(self, h: Operand, weight: Matrix, activation: Activation) -> Tensor:
+    def gated_linear(self, h: Any, weight: Matrix, activation: Activation) -> Tensor:
         out = _empty(h, width := len(weight.weight) // 2)
-        if len(out) <= FEW_ROWS:
-            return self._few_rows(h, weight, out, activation)
+        if self._are_few(h, weight) and (self._is_foreign is None or not weight.adapters):
+            return self._few_rows(self._ordered(h, weight), weight, out, activation)
         launch = rows.gate[len(out), cdiv(width, _GATE_BLOCK)]
         launch(self.linear(h, weight), out, width, _GATE_BLOCK, activation == "gelu_tanh", **self._card.launch)
         return out
@@ -80,10 +78,11 @@ class FusedOps(PlainOps):
         key_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         spec, tokens = self.shard.attention(spec), len(qkv)
+        pool = self._float8(kv) if kv.itemsize == 1 else kv
         group, partials = spec.query_heads // spec.kv_heads, (self._partials, self._partial_logs)
         shape = {"GROUP": group, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, **self._card.launch}
         rows.rotate_and_store[tokens, spec.kv_heads](
-            *(qkv, self._turns(spec.rope, step), query_scale, key_scale, step.slots, kv, spec.norm_eps),
+            *(qkv, self._turns(spec.rope, step), query_scale, key_scale, step.slots, pool, spec.norm_eps),
             HEAD_BLOCK=next_power_of_2(group + 1),
             HALF_BLOCK=_dim_block(spec) // 2,
             num_warps=2,
@@ -92,7 +91,7 @@ class FusedOps(PlainOps):
         out = _empty(qkv, spec.query_heads * spec.head_dim)
         for launch in step.launches:
             attention.attend[(len(launch.items) * spec.kv_heads,)](
-                *(qkv, kv, launch.items, step.page_table, step.positions, step.ancestors, out, *partials),
+                *(qkv, pool, launch.items, step.page_table, step.positions, step.ancestors, out, *partials),
                 SCALE=spec.scale,
                 CAP=spec.score_cap or 0.0,
                 LOG2_TEMPERATURE_LENGTH=math.log2(spec.temperature_length or 1),
@@ -113,12 +112,13 @@ class FusedOps(PlainOps):
     def experts(
         self, h: Operand, weights: Weights, step: StepTensors, routing: Routing, onto: Tensor | None = None
     ) -> Tensor:
-        scores, (gate_up, down) = self._wide_linear(h, weights["router"]), (weights[name] for name in EXPERT_MATRICES)
-        tokens, (count, width, inner), launch = len(scores), down.weight.shape, self._card.launch
+        scores, (gate_up, down) = self._wide_multiply(h, weights["router"]), (weights[name] for name in EXPERT_MATRICES)
+        tokens, (count, width, _), inner, launch = len(scores), down.weight.shape, down.inputs, self._card.launch
+        is_lone = tokens == 1 and gate_up.order is None and down.order is None
         out, held = _empty(h, width) if onto is None else onto, self.shard.cut(Axis("experts", routing.experts))
         if self._expert_counts is None:
             self._expert_counts = step.slots.new_zeros(max(next_power_of_2(count), 2))
-        counts, lists = (self._expert_counts, step.slots.new_empty((count, tokens))) if tokens > 1 else (None, None)
+        counts, lists = (None, None) if is_lone else (self._expert_counts, step.slots.new_empty((count, tokens)))
         chosen, shares = (like.new_empty(tokens * routing.chosen) for like in (step.slots, scores))
         experts.route[(tokens,)](
             *(scores, step.slots, chosen, shares, counts, lists, tokens),
@@ -131,21 +131,28 @@ class FusedOps(PlainOps):
             self._few_rows(h, gate_up, opened, routing.activation, chosen=chosen)
             tiles = self._card.mixing_tiles(chosen_block := next_power_of_2(routing.chosen))
             experts.one_row_down[(cdiv(width, tiles.rows),)](
-                *(opened, down.weight, chosen, shares, out, routing.chosen, chosen_block, width, inner),
-                *(tiles.rows, tiles.columns, onto is not None),
+                *(opened, *self._arrays(down), chosen, shares, out, routing.chosen, chosen_block, width, inner),
+                *(tiles.rows, tiles.columns),
+                **_form(down),
+                ACCUMULATE=onto is not None,
                 num_warps=tiles.warps,
                 **launch,
             )
             return out
         results = out.new_empty((len(chosen), width))
-        for x, weight, target, gated in ((h, gate_up.weight, opened, True), (opened, down.weight, results, False)):
-            tiles, depth = self._card.expert_tiles(len(chosen) / routing.experts, weight.itemsize, gated)
+        for x, weight, target, gated in ((self._normed(h), gate_up, opened, True), (opened, down, results, False)):
+            each = routing.chosen if gated else 1
+            if weight.order is not None:  # which differs from one expert to the next
+                x, each = x.repeat_interleave(each, dim=0).gather(1, weight.order[chosen.clamp(min=0)].long()), 1
+            tiles, depth = self._card.expert_tiles(len(chosen) / routing.experts, self.dtype.itemsize, gated)
             # However the pairs fall, each expert that has any adds at most one tile that is not full.
             most_tiles = len(chosen) // tiles.rows + min(count, len(chosen))
-            experts.grouped_rows[(most_tiles * cdiv(weight.shape[1], tiles.columns),)](
-                *(x, weight, counts, lists, tokens, target, len(counts), routing.chosen if gated else 1),
-                *(target.shape[1], weight.shape[2], tiles.rows, tiles.columns, depth),
-                *(gated, routing.activation == "gelu_tanh"),
+            experts.grouped_rows[(most_tiles * cdiv(weight.weight.shape[1], tiles.columns),)](
+                *(x, *self._arrays(weight), counts, lists, tokens, target, len(counts), each),
+                *(target.shape[1], weight.inputs, tiles.rows, tiles.columns, depth),
+                **_form(weight),
+                GATED=gated,
+                GELU=routing.activation == "gelu_tanh",
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
                 **launch,
@@ -157,20 +164,69 @@ class FusedOps(PlainOps):
         )
         return out
 
-    def _accumulate(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
-        if len(h) <= FEW_ROWS:
+    def _are_few(self, h: Operand, weight: Matrix) -> bool:
+        is_decoded = weight.coding and not self._multiplies_in_float8(weight)
+        return not isinstance(h, Tensor) or len(h) <= (FEW_CODED_ROWS if is_decoded else FEW_ROWS)
+
+    def _multiplies_in_float8(self, weight: Matrix) -> bool:
+        is_by_rows = weight.coding is not None and weight.coding.is_float and not weight.coding.group
+        fits = weight.inputs % 32 == len(weight.weight) % 16 == 0
+        return is_by_rows and fits and self._card.has_float8 and self.dtype == torch.bfloat16
+
+    def _normed(self, h: Operand) -> Tensor:
+        return h if isinstance(h, Tensor) else self._norm(h.x, h.scale, h.eps, torch.empty_like(h.x), False)
+
+    def _ordered(self, h: Any, weight: Matrix) -> Any:
+        return h if weight.order is None else super()._ordered(self._normed(h), weight)
+
+    def _multiply(self, h: Any, weight: Matrix) -> Tensor:
+        if self._are_few(h, weight):
+            return self._few_rows(h, weight, _empty(h, len(weight.weight)))
+        if not self._multiplies_in_float8(weight):
+            return super()._multiply(h, weight)
+        assert weight.scales is not None
+        narrow, scales = torch.empty_like(h, dtype=torch.float8_e4m3fn), _empty(h, 1, torch.float32)
+        block = next_power_of_2(weight.inputs)
+        narrow_rows[(len(h),)](
+            h, narrow, scales, weight.inputs, block, num_warps=_row_warps(block), **self._card.launch
+        )
+        codes = weight.weight.view(torch.float8_e4m3fn)
+        return torch._scaled_mm(narrow, codes.T, scales, weight.scales.T, weight.bias, None, self.dtype, True)
+
+    def _multiply_onto(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
+        if self._are_few(h, weight):
             return self._few_rows(h, weight, x, accumulate=True)
-        return (x if weight.bias is None else x.add_(weight.bias)).addmm_(h, weight.weight.T)
+        if self._multiplies_in_float8(weight):
+            return x.add_(self._multiply(h, weight))
+        return (x if weight.bias is None else x.add_(weight.bias)).addmm_(h, self._floats(weight).T)
+
+    def _floats(self, weight: Matrix) -> Tensor:
+        if not weight.coding:
+            return weight.weight
+        out = weight.weight.new_empty(shape := (len(weight.weight), weight.inputs), dtype=self.dtype)
+        expand[cdiv(shape[0], _EXPANDED_ROWS), cdiv(shape[1], _EXPANDED_INPUTS)](
+            *(*self._arrays(weight), out, *shape, _EXPANDED_ROWS, _EXPANDED_INPUTS),
+            **_form(weight),
+            **self._card.launch,
+        )
+        return out
+
+    def _arrays(self, weight: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        is_float8 = weight.coding and weight.coding.is_float
+        return self._float8(weight.weight) if is_float8 else weight.weight, weight.scales, weight.zeros
+
+    def _float8(self, array: Tensor) -> Tensor:
+        return array.view(torch.float8_e4m3fn if self._card.has_float8 else torch.uint8)
 
     def _add_norm(self, x: Tensor, output: Tensor, scale: Tensor, eps: float) -> Tensor:
         return self._norm(output, scale, eps, x, accumulate=True)
 
-    def _wide_linear(self, h: Operand, weight: Matrix) -> Tensor:
-        if not isinstance(h, Tensor) or len(h) <= FEW_ROWS:
+    def _wide_multiply(self, h: Any, weight: Matrix) -> Tensor:
+        if self._are_few(h, weight):
             return self._few_rows(h, weight, _empty(h, len(weight.weight), torch.float32))
         if h.is_cuda and h.dtype != torch.float32 and weight.bias is None:
-            return torch.mm(h, weight.weight.T, out_dtype=torch.float32)
-        return super()._wide_linear(h, weight)
+            return torch.mm(h, self._floats(weight).T, out_dtype=torch.float32)
+        return super()._wide_multiply(h, weight)
 
     def _norm(self, x: Tensor, scale: Tensor, eps: float, out: Tensor, accumulate: bool) -> Tensor:
         block = next_power_of_2(len(scale))
@@ -183,7 +239,7 @@ class FusedOps(PlainOps):
             len(scale),
             block,
             accumulate,
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=_row_warps(block),
             **self._card.launch,
         )
         return out
@@ -198,27 +254,29 @@ class FusedOps(PlainOps):
         chosen: Tensor | None = None,
     ) -> Tensor:
         count, outputs = len(out) if chosen is None else 1, out.shape[1]
-        tiles = self._card.product_tiles(
-            count, weight.weight.shape[-1], weight.weight.itemsize, gated=activation is not None
-        )
+        gated, itemsize = activation is not None, self.dtype.itemsize
+        tiles, height = self._card.product_tiles(count, weight.inputs, itemsize, gated), FEW_ROWS
+        if weight.coding:
+            tiles, height = self._card.coded_tiles(count, itemsize, gated)
         settings = {
             "OUTPUTS": outputs,
-            "INPUTS": weight.weight.shape[-1],
+            "INPUTS": weight.inputs,
             "TILE_OUTPUTS": tiles.rows,
-            "TILE_INPUTS": tiles.columns,
-            "GATED": activation is not None,
+            "TILE_INPUTS": min(tiles.columns, max(next_power_of_2(weight.inputs), 64)),
+            "GATED": gated,
+            **_form(weight),
             "GELU": activation == "gelu_tanh",
             "ACCUMULATE": accumulate,
             "num_warps": tiles.warps,
             "num_stages": tiles.stages,
             **self._card.launch,
         }
-        grid = cdiv(outputs, tiles.rows), len(out) // count
+        across, arrays = cdiv(outputs, tiles.rows), (*self._arrays(weight), weight.bias)
         if count == 1:
             x, scale, eps = (h, None, 0.0) if isinstance(h, Tensor) else (h.x, h.scale, h.eps)
-            products.one_row[grid](x, scale, eps, weight.weight, weight.bias, out, chosen, **settings)
+            products.one_row[across, len(out)](x, scale, eps, *arrays, out, chosen, **settings)
         else:
-            products.few_rows[grid](h, count, weight.weight, weight.bias, out, ROWS=FEW_ROWS, **settings)
+            products.few_rows[across, cdiv(count, height)](h, count, *arrays, out, ROWS=height, **settings)
         return out
 
 
@@ -234,6 +292,14 @@ def choose_fused(logits: Tensor, records: NDArray[np.void], masks: Ints) -> Tens
         logits, draws, allowed, candidates, tokens, logits.stride(0), vocab, block, num_warps=16, enable_fp_fusion=True
     )
     return tokens
+
+
+def _form(weight: Matrix) -> dict[str, int]:
+    return {"BITS": weight.coding.bits, "GROUP": weight.coding.group} if weight.coding else {"BITS": 0, "GROUP": 0}
+
+
+def _row_warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)
 
 
 def _empty(like: Operand, width: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.backends.torch.arrays import upload
-from headrace.backends.torch.weights import Matrix
-from headrace.engine.step import Step
+from headrace.backends.torch.matrix import Matrix
+from headrace.checkpoint.codes import LARGEST_FLOAT8
+from headrace.engine.step import NO_ADAPTER, Step
 from headrace.models.ops import Activation, Attention, Routing, Weights
 from headrace.models.rope import Rope
 from headrace.models.sharding import Shard
@@ -25,6 +26,7 @@ class StepTensors:
     tokens: Tensor
     positions: Tensor
     slots: Tensor
+    adapters: Tensor | None  # each token's slot, unless no token has one
     turns: dict[Rope, Tensor] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
 
 
@@ -34,34 +36,36 @@ class PlainStep(StepTensors):
 
 
 class PlainOps:
-    """KV is [slots, kv heads, keys and values, head_dim]. The residual stream has the weights' type."""
+    """KV is [slots, kv heads, keys and values, head_dim], with FP8 as bytes. The residual stream is of `dtype`."""
 
-    def __init__(self, shard: Shard, device: torch.device) -> None:
-        self.shard, self.device = shard, device
+    def __init__(self, shard: Shard, device: torch.device, dtype: torch.dtype, adapter_slots: int = 0) -> None:
+        self.shard, self.device, self.dtype = shard, device, dtype
+        self._slot_numbers = torch.arange(adapter_slots, device=device)
+        self._is_foreign: Tensor | None = None  # [tokens, slots, 1] in a step with adapters
         self._vocab = shard.cut(Axis("vocab", shard.config.vocab_size))
         self._frequencies: dict[Rope, Tensor] = {}
 
     def stage(self, step: Step) -> PlainStep:
-        tokens, positions, slots = upload(np.stack([step.tokens, step.positions, step.slots]), self.device)
-        return PlainStep(tokens, positions, slots, step)
+        columns = step.tokens, step.positions, step.slots, step.span_adapters.repeat(np.diff(step.span_starts))
+        tokens, positions, slots, adapters = upload(np.stack(columns), self.device)
+        return PlainStep(tokens, positions, slots, adapters if has_adapters(step) else None, step)
 
     def embed(self, step: StepTensors, table: Matrix, scale: float = 1.0) -> Tensor:
         step.turns.clear()
+        self._is_foreign = None if step.adapters is None else (step.adapters[:, None] != self._slot_numbers)[:, :, None]
         if self.shard.ranks == 1:
-            x = functional.embedding(step.tokens, table.weight)
+            x = table[step.tokens].floats(self.dtype)
         else:
             own = step.tokens - self._vocab.start
             is_held = (own >= 0) & (step.tokens < self._vocab.end)
-            x = self._sum_over_ranks(
-                torch.where(is_held[:, None], functional.embedding(own * is_held, table.weight), 0)
-            )
+            x = self._sum_over_ranks(torch.where(is_held[:, None], table[own * is_held].floats(self.dtype), 0))
         return x if scale == 1 else x * scale
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
-        return functional.rms_norm(x.float(), scale.shape, scale, eps).to(x.dtype)
+        return self.states(x, scale, eps).to(x.dtype)
 
     def linear(self, h: Tensor, weight: Matrix) -> Tensor:
-        return functional.linear(h, weight.weight, weight.bias)
+        return self._adapt(self._multiply(self._ordered(h, weight), weight), h, weight)
 
     def gated_linear(self, h: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         gate, up = self.linear(h, weight).float().chunk(2, dim=-1)
@@ -71,13 +75,13 @@ class PlainOps:
     def add_linear(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
         # The sum over ranks must count the residual and the bias once, so rank 0 brings them.
         if self.shard.rank:
-            return self._sum_over_ranks(self.linear(h, Matrix(weight.weight)))
+            return self._sum_over_ranks(self.linear(h, weight.unbiased()))
         return self._sum_over_ranks(self._accumulate(x, h, weight))
 
     def add_normed_linear(
         self, x: Tensor, h: Tensor, weight: Matrix, scale: Tensor, eps: float, plus: Tensor | None = None
     ) -> Tensor:
-        weight = Matrix(weight.weight) if self.shard.rank else weight
+        weight = weight.unbiased() if self.shard.rank else weight
         share = self.linear(h, weight) if plus is None else self._accumulate(plus, h, weight)
         return self._add_norm(x, self._sum_over_ranks(share), scale, eps)
 
@@ -95,7 +99,7 @@ class PlainOps:
         held = self.shard.cut(Axis("experts", routing.experts))
         for expert in chosen.unique().tolist():
             if held.start <= expert < held.end:
-                gate_up, down = (Matrix(weights[name].weight[expert - held.start]) for name in EXPERT_MATRICES)
+                gate_up, down = (weights[name][expert - held.start] for name in EXPERT_MATRICES)
                 rows, ranks = torch.where(chosen == expert)
                 output = self.linear(self.gated_linear(h[rows], gate_up, routing.activation), down)
                 total = total.index_add(0, rows, output * shares[rows, ranks, None])
@@ -104,12 +108,13 @@ class PlainOps:
     def add_experts(self, x: Tensor, h: Tensor, weights: Weights, step: StepTensors, routing: Routing) -> Tensor:
         return self._sum_over_ranks(self.experts(h, weights, step, routing, onto=None if self.shard.rank else x))
 
+    def states(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), scale.shape, scale, eps)
+
     def logits(self, h: Tensor, weight: Matrix, cap: float | None = None, scale: float = 1.0) -> Tensor:
-        logits = self._wide_linear(h, weight)
+        logits = self._wide_multiply(self._ordered(h, weight), weight)
         if self.shard.ranks > 1:
-            shares = logits.new_empty((self.shard.ranks * len(logits), logits.shape[1]))
-            dist.all_gather(list(shares.chunk(self.shard.ranks)), logits)
-            logits = torch.cat(shares.chunk(self.shard.ranks), dim=1)[:, : self.shard.config.vocab_size]
+            logits = self._join_ranks(logits)[:, : self.shard.config.vocab_size]
         return _capped(logits if scale == 1 else logits * scale, cap)
 
     def attention(
@@ -125,23 +130,49 @@ class PlainOps:
         heads = qkv.unflatten(1, (-1, spec.head_dim))
         q, k, v = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
         q, k = self._rotate(q, query_scale, step, spec), self._rotate(k, key_scale, step, spec)
-        kv[step.slots] = torch.stack([k, v], dim=2)
+        kv[step.slots] = _stored(torch.stack([k, v], dim=2), kv.dtype)
         outputs = []
         for span in range(len(step.host.span_cached)):
             slots, visible = _keys_of(step.host, span, spec.window)
-            keys, values = kv[upload(slots, self.device)].unbind(2)
+            keys, values = _widened(kv[upload(slots, self.device)], qkv.dtype).unbind(2)
             own = slice(*step.host.span_starts[span : span + 2])
             outputs.append(_attend(q[own], step.positions[own], keys, values, upload(visible, self.device), spec))
         return torch.cat(outputs).flatten(1), kv
 
     def _accumulate(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
-        return torch.addmm(x if weight.bias is None else x + weight.bias, h, weight.weight.T)
+        return self._adapt(self._multiply_onto(x, self._ordered(h, weight), weight), h, weight)
+
+    def _adapt(self, out: Tensor, h: Tensor, weight: Matrix) -> Tensor:
+        """See backends.slots."""
+        if self._is_foreign is None or not weight.adapters:
+            return out
+        ranks = self._multiply(h, weight.adapters[0]).unflatten(1, (len(self._slot_numbers), -1))
+        return self._multiply_onto(out, ranks.masked_fill_(self._is_foreign, 0).flatten(1), weight.adapters[1])
+
+    def _ordered(self, h: Tensor, weight: Matrix) -> Tensor:
+        if weight.order is None:
+            return h
+        return (self._join_ranks(h) if weight.reads_all_ranks else h).index_select(1, weight.order)
+
+    def _multiply(self, h: Tensor, weight: Matrix) -> Tensor:
+        return functional.linear(h, self._floats(weight), weight.bias)
+
+    def _multiply_onto(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
+        return torch.addmm(x if weight.bias is None else x + weight.bias, h, self._floats(weight).T)
+
+    def _floats(self, weight: Matrix) -> Tensor:
+        return weight.floats(self.dtype)
 
     def _add_norm(self, x: Tensor, output: Tensor, scale: Tensor, eps: float) -> Tensor:
         return x + self.norm(output, scale, eps)
 
-    def _wide_linear(self, h: Tensor, weight: Matrix) -> Tensor:
-        return self.linear(h, weight).float()
+    def _wide_multiply(self, h: Tensor, weight: Matrix) -> Tensor:
+        return self._multiply(h, weight).float()
+
+    def _join_ranks(self, x: Tensor) -> Tensor:
+        shares = x.new_empty((self.shard.ranks * len(x), x.shape[1])).chunk(self.shard.ranks)
+        dist.all_gather(list(shares), x)
+        return torch.cat(shares, dim=1)
 
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
         if self.shard.ranks > 1:
@@ -158,9 +189,23 @@ class PlainOps:
         return step.turns[rope]
 
     def _rotate(self, heads: Tensor, scale: Tensor | None, step: StepTensors, spec: Attention) -> Tensor:
-        wide = heads.float() if scale is None else self.norm(heads.float(), scale, spec.norm_eps)
+        wide = heads.float() if scale is None else self.states(heads, scale, spec.norm_eps)
         (low, high), (cos, sin) = wide.chunk(2, dim=-1), self._turns(spec.rope, step).split(1, dim=1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+
+
+def has_adapters(step: Step) -> bool:
+    return bool(step.span_adapters.max() > NO_ADAPTER)
+
+
+def _stored(entries: Tensor, pool_dtype: torch.dtype) -> Tensor:
+    if pool_dtype != torch.uint8:
+        return entries
+    return entries.clamp(-LARGEST_FLOAT8, LARGEST_FLOAT8).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _widened(entries: Tensor, dtype: torch.dtype) -> Tensor:
+    return entries.view(torch.float8_e4m3fn).to(dtype) if entries.dtype == torch.uint8 else entries
 
 
 def _keys_of(step: Step, span: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:

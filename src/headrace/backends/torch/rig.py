@@ -64,9 +64,7 @@ class TorchRig:
 
     def build(self, capacity: Capacity) -> TorchBackend:
         torch.cuda.empty_cache()
-        backend = TorchBackend(
-            self._setup.model, self._weights, self._shard, capacity, self._dtype, self._device, self._card
-        )
+        backend = TorchBackend(self._setup, self._weights, capacity, self._device, self._card)
         if self._on_gpu:
             self._group.wait_for_all()  # a rank that is still loading would leave the others spinning on their cards
             torch.cuda.reset_peak_memory_stats()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.backends.torch.card import Card, Tiles
-from headrace.backends.torch.plain import PAGE_SIZE, StepTensors
+from headrace.backends.torch.plain import PAGE_SIZE, StepTensors, has_adapters
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import Ints, Step
 
@@ -64,21 +64,21 @@ class Stager:
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = torch.zeros(words, dtype=torch.int32, device=device)
         self._words, self._item_tokens = self._host.numpy(), np.array([tokens for _, tokens in self._heights])
-        self._views: dict[int, FusedStep] = {}
+        self._views: dict[tuple[int, bool], FusedStep] = {}
 
     def stage(self, step: Step, padded: int) -> FusedStep:
         """The previous step must be over, since its buffer is written again."""
-        view = self.view(padded)
+        view = self.view(padded, has_adapters(step))
         used = _lay_out(
             *(step.tokens, step.positions, step.slots, step.ancestors.view(np.int32), step.span_starts),
-            *(step.span_cached, step.span_guesses, np.ascontiguousarray(step.page_table)),
+            *(step.span_cached, step.span_guesses, step.span_adapters, np.ascontiguousarray(step.page_table)),
             *(self._words, view.starts, self._item_tokens, self._full),
         )
         self._device[:used].copy_(self._host[:used], non_blocking=True)
         return view
 
-    def view(self, padded: int) -> FusedStep:
-        if padded not in self._views:
+    def view(self, padded: int, adapted: bool) -> FusedStep:
+        if (padded, adapted) not in self._views:
             sections = self._sections(padded)
             sizes = [*sections.values(), len(self._host) - sum(sections.values())]
             names = [*sections, "page_table"]
@@ -88,17 +88,18 @@ class Stager:
                 for name, (tiles, tokens) in zip(("short", "long"), self._heights, strict=True)
                 if sections[name]
             ]
-            self._views[padded] = FusedStep(
+            self._views[padded, adapted] = FusedStep(
                 tokens=on["tokens"][:padded],
                 positions=on["positions"][:padded],
                 slots=on["slots"][:padded],
+                adapters=on["adapters"][:padded] if adapted else None,
                 ancestors=on["ancestors"].view(torch.int64),
                 merges=on["merges"],
                 page_table=on["page_table"],
                 launches=launches,
                 starts=np.cumsum([0, *sections.values()]),
             )
-        return self._views[padded]
+        return self._views[padded, adapted]
 
     def _sections(self, padded: int) -> dict[str, int]:
         """In words, and in the order that `_lay_out` knows.
@@ -114,6 +115,7 @@ class Stager:
             **dict.fromkeys(("tokens", "positions", "slots"), rounded),
             "short": ITEM_WORDS * max(min(padded, self._most_spans), 2 * self._full),
             "long": ITEM_WORDS * (long_items and max(long_items, 2 * self._full)),
+            "adapters": rounded,
         }
 
 
@@ -126,6 +128,7 @@ def _lay_out(
     span_starts: Ints,
     span_cached: Ints,
     span_guesses: Ints,
+    span_adapters: Ints,
     page_table: Ints,
     words: Ints,
     starts: NDArray[np.int64],
@@ -144,6 +147,8 @@ def _lay_out(
     ):
         for index in range(len(values)):
             words[start + index] = values[index]
+    for span in range(len(span_adapters)):
+        words[starts[7] + span_starts[span] : starts[7] + span_starts[span + 1]] = span_adapters[span]
     partial_rows = 0
     for kind in range(2):
         items = words[starts[5 + kind] : starts[6 + kind]].reshape(-1, ITEM_WORDS)

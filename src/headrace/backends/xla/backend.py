@@ -3,16 +3,23 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
+from headrace.backends.slots import slot_factors
 from headrace.backends.xla.compiling import Recipe
 from headrace.backends.xla.programs import COPIED_SLOTS, Programs
 from headrace.backends.xla.sampler import Sampler
 from headrace.backends.xla.staging import NOWHERE, PAGE_SIZE
-from headrace.engine.step import Draws, Ints, Samples, Step
+from headrace.backends.xla.weights import distribute, zeros
+from headrace.engine.step import Draws, Floats, Ints, Samples, Step
+from headrace.models.adapters import Adapter
+from headrace.models.sharding import Shard
+from headrace.models.weights import Weight
 
 
 class XlaBackend:
@@ -27,6 +34,8 @@ class XlaBackend:
         """Steps and slices of logits are padded to the next of these sizes."""
         assert programs.capacity.page_size == PAGE_SIZE and token_sizes[-1] >= programs.capacity.step_tokens
         self._weights, self._outer = weights, programs.outer(weights)
+        self._recipes = programs
+        self.factors = jax.tree.map(partial(zeros, mesh=programs.mesh), programs.factors(programs.room.slots))
         self._token_sizes, self._row_sizes = token_sizes, row_sizes
         self._buckets = {tokens: programs.bucket(tokens) for tokens in token_sizes}
         vocab, device = programs.model.config.vocab_size, programs.mesh.local_devices[0]
@@ -40,16 +49,14 @@ class XlaBackend:
             },
             **{
                 (name, rows): recipe
-                for rows in row_sizes
+                for rows in ([] if programs.model.embeds else row_sizes)
                 for name, recipe in zip(Sampler._fields, Sampler.recipes(rows, vocab, device), strict=True)
             },
             "copy_kv": programs.copy_kv(),
             "empty_pool": programs.empty_pool(),
+            **({"seat_adapter": programs.seat_adapter()} if programs.room.slots else {}),
         }
         self._programs = dict(zip(recipes, compile_all(list(recipes.values())), strict=True))
-        self._samplers = {
-            rows: Sampler(*(self._programs[name, rows] for name in Sampler._fields)) for rows in row_sizes
-        }
         self.kv = [self._programs["empty_pool"]() for _ in programs.kv]
         self._hidden = self._logits = self._logit_rows = np.empty(0, np.int32)
 
@@ -63,15 +70,23 @@ class XlaBackend:
     def forward(self, step: Step) -> None:
         tokens = _next_size(self._token_sizes, len(step.tokens))
         words = self._buckets[tokens].pack(step)
-        self._hidden, self.kv = self._programs["layers", tokens](self._weights, self.kv, words)
+        self._hidden, self.kv = self._programs["layers", tokens](self._weights, self.factors, self.kv, words)
         self._logit_rows = step.logit_rows
         if len(step.logit_rows):
             self._logits = self._head(0)
 
     def sample(self, draws: Draws) -> Samples:
-        samples = Samples.empty(draws)
-        self.finish(lambda logits, rows: self._samplers[len(logits)].sample(logits, draws, rows, samples))
-        return samples
+        samples, states = Samples.empty(draws), list[Floats]()
+
+        def sample(logits: Any, rows: slice) -> None:
+            sampler = Sampler(*(self._programs[name, len(logits)] for name in Sampler._fields))
+            sampler.sample(logits, draws, rows, samples)
+
+        if not self._recipes.model.embeds:
+            self.finish(sample)
+            return samples
+        self.finish(lambda own, rows: states.append(np.asarray(own)[: rows.stop - rows.start]))
+        return Samples.of_states(draws, states)
 
     def finish(self, use_logits: Callable[[Any, slice], None] = lambda logits, rows: None) -> None:
         """End the step. Every process has a share of the logits to give, whether or not it samples."""
@@ -87,8 +102,21 @@ class XlaBackend:
         for part in np.split(slots.astype(np.int32), slots.shape[1] // COPIED_SLOTS, axis=1):
             self.kv = self._programs["copy_kv"](self.kv, part)
 
+    def seat_adapter(self, slot: int, adapter: Adapter) -> None:
+        programs = self._recipes
+
+        def read(weight: Weight, shard: Shard) -> list[NDArray[Any]]:
+            down, up = slot_factors(adapter, weight, shard, programs.room, programs.dtype)
+            return [down, up.T]
+
+        arriving = [
+            pair and distribute(pair, programs.shard, programs.mesh, partial(read, weight))
+            for weight, pair in zip(programs.model.table.distinct(), programs.factors(1), strict=True)
+        ]
+        self.factors = self._programs["seat_adapter"](self.factors, arriving, np.int32(slot))
+
     def close(self) -> None:
-        self._weights, self._outer, self.kv = [], {}, []
+        self._weights, self._outer, self.kv, self.factors = [], {}, [], []
 
     def _head(self, first: int) -> Any:
         chosen = self._logit_rows[first : first + self._row_sizes[-1]]

@@ -20,11 +20,11 @@ _MOST_COMPILERS = 8
 class Recipe(NamedTuple):
     function: Any  # of `jax.jit`
     arguments: tuple[Any, ...]  # their shapes and shardings
+    is_float32: bool = False
 
     def trace(self) -> Any:
         # By default TPUs and GPUs round the inputs of a float32 product.
-        is_narrow = any(leaf.dtype.itemsize == 2 for leaf in jax.tree.leaves(self.arguments))
-        with jax.default_matmul_precision("default" if is_narrow else "highest"):
+        with jax.default_matmul_precision("highest" if self.is_float32 else "default"):
             return self.function.trace(*self.arguments)
 
 

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from headrace.backends.xla.portable import product
+from headrace.backends.xla.matrix import Matrix
+from headrace.backends.xla.portable import by_expert, product
 from headrace.backends.xla.staging import PAGE_SIZE, Staged, Token
-from headrace.backends.xla.weights import AXIS, Matrix
+from headrace.backends.xla.weights import AXIS
+from headrace.checkpoint.codes import FLOAT8, LARGEST_FLOAT8
 from headrace.engine.step import MAX_TREE_NODES
 from headrace.models.ops import Activation, Attention, Routing, Weights
 from headrace.models.sharding import Shard
@@ -33,6 +35,9 @@ class Kernels(Protocol):
     def attend(self, queries: Array, pool: Array, step: Staged, heights: tuple[int, ...], spec: Attention) -> Array:
         """From and to [tokens, query heads x head_dim]."""
 
+    def coded_product(self, x: Array, weight: Matrix) -> Array:
+        """`x` has the matrix's order and its padding."""
+
     def grouped_product(self, x: Array, weight: Array, sizes: Array) -> Array:
         """The first `sizes[0]` rows by the first expert's matrix, and so on. Rows that are left over mean nothing."""
 
@@ -40,42 +45,50 @@ class Kernels(Protocol):
 class XlaOps:
     """KV is [pages, page size, kv heads x keys and values x head_dim]. The residual stream is float32."""
 
-    def __init__(self, shard: Shard, dtype: np.dtype[Any], kernels: Kernels, heights: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, shard: Shard, dtype: np.dtype[Any], kernels: Kernels, heights: tuple[int, ...] = (), slots: int = 0
+    ) -> None:
         self._shard, self._dtype, self._kernels, self._heights = shard, dtype, kernels, heights
+        self._slots = slots
         # Layers that are alike are then traced and lowered once.
         self.attention = jax.jit(self._attention, static_argnames="spec")
         self._experts = jax.jit(self._mix, static_argnames="routing")
 
     def embed(self, step: Staged, table: Matrix, scale: float = 1.0) -> Array:
         own = Token(*step.tokens.T).id - self._start(Axis("vocab", self._shard.config.vocab_size))
-        is_held = (own >= 0) & (own < len(table.weight))
-        return self._sum_over_ranks(jnp.where(is_held[:, None], table.weight[own].astype(jnp.float32), 0)) * scale
+        self._is_own_slot = Token(*step.tokens.T).adapter[:, None, None] == jnp.arange(self._slots)[:, None]
+        is_held, hidden = (own >= 0) & (own < table.outputs), self._shard.config.hidden_size
+        rows = table[:, own].floats()[:hidden].T if table.coding else table.weight[own].astype(jnp.float32)
+        return self._sum_over_ranks(jnp.where(is_held[:, None], rows, 0)) * scale
 
     def norm(self, x: Array, scale: Array, eps: float) -> Array:
         return _rms_norm(x, scale, eps).astype(self._dtype)
 
     def linear(self, h: Array, weight: Matrix) -> Array:
-        return _biased(product(h, weight.weight), weight)
+        return _biased(self._adapted(h, weight), weight)
 
     def gated_linear(self, h: Array, weight: Matrix, activation: Activation) -> Array:
         return self._gate(self.linear(h, weight), activation)
 
     def add_linear(self, x: Array, h: Array, weight: Matrix) -> Array:
-        return x + _biased(self._sum_over_ranks(product(h, weight.weight)), weight)
+        return x + _biased(self._sum_over_ranks(self._adapted(h, weight)), weight)
 
     def add_normed_linear(
         self, x: Array, h: Array, weight: Matrix, scale: Array, eps: float, plus: Array | None = None
     ) -> Array:
-        share = product(h, weight.weight)
+        share = self._adapted(h, weight)
         return x + _rms_norm(_biased(self._sum_over_ranks(share if plus is None else share + plus), weight), scale, eps)
 
     def experts(self, h: Array, weights: Weights, step: Staged, routing: Routing) -> Array:
-        matrices = (weights[name].weight for name in ("router", *EXPERT_MATRICES))
+        matrices = (weights[name] for name in ("router", *EXPERT_MATRICES))
         share: Array = self._experts(h, *matrices, Token(*step.tokens.T).span >= 0, routing)
         return share
 
     def add_experts(self, x: Array, h: Array, weights: Weights, step: Staged, routing: Routing) -> Array:
         return x + self._sum_over_ranks(self.experts(h, weights, step, routing))
+
+    def states(self, x: Array, scale: Array, eps: float) -> Array:
+        return _rms_norm(x, scale, eps)
 
     def logits(self, h: Array, weight: Matrix, cap: float | None = None, scale: float = 1.0) -> Array:
         logits = lax.all_gather(_capped(self.linear(h, weight) * scale, cap), AXIS, axis=1, tiled=True)
@@ -95,23 +108,45 @@ class XlaOps:
         q, k, v = jnp.split(heads, [spec.query_heads, spec.query_heads + spec.kv_heads], axis=1)
         q, k = _rotate(q, query_scale, token.position, spec), _rotate(k, key_scale, token.position, spec)
         entries = jnp.stack([k, v], axis=2).reshape(len(qkv), -1).astype(self._dtype)
+        if kv.dtype.itemsize == 1:
+            entries = entries.clip(-LARGEST_FLOAT8, LARGEST_FLOAT8).astype(FLOAT8)
         kv = kv.at[jnp.divmod(token.slot, PAGE_SIZE)].set(lax.bitcast_convert_type(entries, kv.dtype), mode="drop")
         if spec.window and spec.window < MAX_TREE_NODES:
             step = step._replace(tokens=jnp.stack(_nearest_ancestors(token, spec.window), axis=1))
         return self._kernels.attend(q.reshape(len(q), -1).astype(self._dtype), kv, step, self._heights, spec), kv
 
-    def _mix(self, h: Array, router: Array, gate_up: Array, down: Array, is_token: Array, routing: Routing) -> Array:
-        shares, chosen = lax.top_k(jax.nn.softmax(_capped(product(h, router), routing.cap)), routing.chosen)
+    def _mix(self, h: Array, router: Matrix, gate_up: Matrix, down: Matrix, is_token: Array, routing: Routing) -> Array:
+        shares, chosen = lax.top_k(jax.nn.softmax(_capped(product(h, router.weight), routing.cap)), routing.chosen)
         if routing.renormalise:
             shares /= shares.sum(1, keepdims=True)
         own = chosen - self._start(Axis("experts", routing.experts))
-        is_held = is_token[:, None] & (own >= 0) & (own < len(down))
-        own = jnp.where(is_held, own, len(down)).ravel()
-        order, sizes = jnp.argsort(own), (own[:, None] == jnp.arange(len(down))).sum(0)
-        multiply = partial(self._kernels.grouped_product, sizes=sizes)
+        is_held = is_token[:, None] & (own >= 0) & (own < len(down.weight))
+        own = jnp.where(is_held, own, len(down.weight)).ravel()
+        order, sizes = jnp.argsort(own), (own[:, None] == jnp.arange(len(down.weight))).sum(0)
+        multiply = partial(self._grouped, sizes=sizes)
         results = multiply(self._gate(multiply(h[order // routing.chosen], gate_up), routing.activation), down)
         results = results[jnp.argsort(order)].reshape(*shares.shape, -1)
         return jnp.where(is_held[:, :, None], results * shares[:, :, None], 0).sum(1)
+
+    def _adapted(self, h: Array, weight: Matrix) -> Array:
+        """See backends.slots."""
+        result = self._product(h, weight)
+        if weight.adapters is None:
+            return result
+        ranks = jnp.where(self._is_own_slot, product(h, weight.adapters[0]).reshape(len(h), self._slots, -1), 0)
+        return result + product(ranks.reshape(len(h), -1).astype(self._dtype), weight.adapters[1], "io")
+
+    def _product(self, h: Array, weight: Matrix) -> Array:
+        if not weight.coding:
+            return product(h, weight.weight)
+        if weight.order is not None:
+            h = (lax.all_gather(h, AXIS, axis=1, tiled=True) if weight.reads_all_ranks else h)[:, weight.order]
+        return self._kernels.coded_product(jnp.pad(h, ((0, 0), (0, weight.coded_width - h.shape[1]))), weight)
+
+    def _grouped(self, x: Array, weight: Matrix, sizes: Array) -> Array:
+        if not weight.coding:
+            return self._kernels.grouped_product(x, weight.weight, sizes)
+        return by_expert(x, sizes, weight.outputs, lambda rows, expert: self._product(rows, weight[expert]))
 
     def _gate(self, both: Array, activation: Activation) -> Array:
         gate, up = jnp.split(both, 2, axis=1)

@@ -1,4 +1,4 @@
-"""The TPU's kernels: our paged attention, and JAX's grouped product."""
+"""The TPU's kernels: our paged attention and quantised product, and JAX's grouped product."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jax.experimental.pallas.ops.tpu.megablox import gmm
 
+from headrace.backends.xla.matrix import Matrix
+from headrace.backends.xla.portable import expanded_product
 from headrace.backends.xla.softmax import Partial, absorb, page_range, visibility
 from headrace.backends.xla.staging import PAGE_SIZE, Item, Staged, Token
 from headrace.models.ops import Attention
@@ -21,6 +23,7 @@ Ref = Any
 _SUBLANES = 16  # of 16-bit values
 _MATRIX_ROWS = 128  # fewer leave the matrix unit waiting for its weights
 _BLOCK_BYTES = 1 << 20
+_DECODED_INPUTS, _DECODED_OUTPUTS = 1024, 128
 _VMEM_BYTES = 16 << 20  # what every generation has
 
 
@@ -69,6 +72,32 @@ class Pallas:
         out: Array = kernel(tiling.items.ravel(), table, step.tokens, queries, pool)
         return jnp.where(Token(*step.tokens.T).span[:, None] >= 0, out, 0)  # no item writes the padding
 
+    def coded_product(self, x: Array, weight: Matrix) -> Array:
+        """The codes of a few outputs at a time are decoded in fast memory, where there is room for `x` beside them."""
+        if x.size * x.dtype.itemsize > _VMEM_BYTES // 4:
+            return expanded_product(x, weight)
+        width = min(_DECODED_OUTPUTS, weight.outputs)
+        # A TPU's vector unit has no float16.
+        scales, zeros = jax.tree.map(lambda array: array.astype(jnp.float32), (weight.scales, weight.zeros))
+        codes = Matrix(weight.weight, scales, zeros, coding=weight.coding)
+
+        def by_outputs(array: Any) -> pl.BlockSpec:
+            return pl.BlockSpec((len(array), width), lambda index: (0, index))
+
+        out = jax.ShapeDtypeStruct((len(x), weight.outputs), jnp.float32)
+        kernel = pl.pallas_call(
+            _decode_and_multiply,
+            out,
+            grid=(pl.cdiv(weight.outputs, width),),
+            in_specs=[pl.BlockSpec(x.shape, lambda index: (0, 0)), jax.tree.map(by_outputs, codes)],
+            out_specs=by_outputs(x),
+            compiler_params=tpu.CompilerParams(dimension_semantics=("parallel",), vmem_limit_bytes=_VMEM_BYTES),
+            interpret=self.interpret,
+            name="coded_product",
+        )
+        result: Array = kernel(x, codes)
+        return result
+
     def grouped_product(self, x: Array, weight: Array, sizes: Array) -> Array:
         height = min(-(-len(x) // _SUBLANES) * _SUBLANES, _MATRIX_ROWS)
         padded, tiling = (
@@ -77,6 +106,14 @@ class Pallas:
         )
         out: Array = gmm(padded, weight, sizes, jnp.float32, tiling, None, None, True, self.interpret)
         return out[: len(x)]
+
+
+def _decode_and_multiply(x: Ref, codes: Matrix, out: Ref) -> None:
+    bounds = [(start, min(start + _DECODED_INPUTS, x.shape[1])) for start in range(0, x.shape[1], _DECODED_INPUTS)]
+    out[...] = sum(
+        jnp.dot(x[:, start:end], codes.floats(start, end).astype(x.dtype), preferred_element_type=jnp.float32)
+        for start, end in bounds
+    )
 
 
 def _item(items: Ref, index: Array) -> Item:
@@ -115,6 +152,7 @@ def _attend_item(
         fetch(number + 1, wait=False)
         fetch(number, wait=True)
         start, stored = (first_page + number * pages) * PAGE_SIZE, blocks[number & 1].reshape(pages * PAGE_SIZE, -1)
+        stored = stored.astype(tile.dtype)
         entry = start + lax.broadcasted_iota(jnp.int32, (1, len(stored)), 1)
         visible = visibility(token, item.root, entry, spec)
         exists = start + lax.broadcasted_iota(jnp.int32, (len(stored), width), 0) < item.end

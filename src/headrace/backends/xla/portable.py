@@ -1,5 +1,6 @@
 """Paged attention and grouped products in plain JAX, for CPUs and GPUs. Their loops stop where the step's work does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from headrace.backends.xla.matrix import Matrix
 from headrace.backends.xla.softmax import Partial, absorb, page_range, visibility
 from headrace.backends.xla.staging import NOWHERE, PAGE_SIZE, Item, Staged, Tiling, Token
+from headrace.checkpoint.codes import FLOAT8
 from headrace.models.ops import Attention
 
 _TILE_TOKENS = 64
 
 
-def product(x: Array, weight: Array) -> Array:
+def product(x: Array, weight: Array, axes: str = "oi") -> Array:
     """x @ weight.T, in float32. XLA's CPU would widen the whole weight first for any other type, or for one row."""
     rows = jnp.pad(x, ((0, int(len(x) == 1)), (0, 0)))
-    return jnp.einsum("ti,oi->to", rows, weight, preferred_element_type=jnp.float32)[: len(x)]
+    return jnp.einsum(f"ti,{axes}->to", rows, weight, preferred_element_type=jnp.float32)[: len(x)]
 
 
 @dataclass(frozen=True)
@@ -44,23 +47,37 @@ class Portable:
             out = lax.fori_loop(0, -(-tiling.count[0] // lanes), some_items, out)
         return out
 
+    def coded_product(self, x: Array, weight: Matrix) -> Array:
+        return expanded_product(x, weight)
+
     def grouped_product(self, x: Array, weight: Array, sizes: Array) -> Array:
-        """Rows are sorted by expert. XLA's own ragged product would multiply each by every expert, off a TPU."""
-        height = min(max(len(x) // len(weight), 1) * 2, 256, len(x))
-        tiles, starts = -(-sizes // height), jnp.cumsum(sizes) - sizes
-        ends, padded = jnp.cumsum(tiles), jnp.pad(x, ((0, height), (0, 0)))
+        """XLA's own ragged product would multiply each row by every expert, off a TPU."""
 
-        def tile(index: Array, out: Array) -> Array:
-            # A tile may run past its expert's rows, which the next expert then writes again.
-            expert = (ends <= index).sum()
-            start = starts[expert] + (index - ends[expert] + tiles[expert]) * height
-            result = product(
-                lax.dynamic_slice_in_dim(padded, start, height), lax.bitcast_convert_type(weight[expert], x.dtype)
-            )
-            return lax.dynamic_update_slice_in_dim(out, result, start, 0)
+        def multiply(rows: Array, expert: Array) -> Array:
+            return product(rows, lax.bitcast_convert_type(weight[expert], x.dtype))
 
-        out: Array = lax.fori_loop(0, ends[-1], tile, jnp.zeros((len(padded), weight.shape[1]), jnp.float32))
-        return out[: len(x)]
+        return by_expert(x, sizes, weight.shape[1], multiply)
+
+
+def expanded_product(x: Array, weight: Matrix) -> Array:
+    return product(x, weight.floats().astype(x.dtype), "io")
+
+
+def by_expert(x: Array, sizes: Array, outputs: int, multiply: Callable[[Array, Array], Array]) -> Array:
+    """Rows are sorted by expert, and are taken a tile at a time."""
+    height = min(max(len(x) // len(sizes), 1) * 2, 256, len(x))
+    tiles, starts = -(-sizes // height), jnp.cumsum(sizes) - sizes
+    ends, padded = jnp.cumsum(tiles), jnp.pad(x, ((0, height), (0, 0)))
+
+    def tile(index: Array, out: Array) -> Array:
+        # A tile may run past its expert's rows, which the next expert then writes again.
+        expert = (ends <= index).sum()
+        start = starts[expert] + (index - ends[expert] + tiles[expert]) * height
+        result = multiply(lax.dynamic_slice_in_dim(padded, start, height), expert)
+        return lax.dynamic_update_slice_in_dim(out, result, start, 0)
+
+    out: Array = lax.fori_loop(0, ends[-1], tile, jnp.zeros((len(padded), outputs), jnp.float32))
+    return out[: len(x)]
 
 
 def _attend_items(
@@ -89,7 +106,8 @@ def _attend_items(
         entry = start * PAGE_SIZE + jnp.arange(pages * PAGE_SIZE)
         # What lies past a span's end was another request's, and may not be numbers.
         stored = jnp.where((entry < item.end)[:, :, None], pool[own_pages].reshape(*entry.shape, -1), 0)
-        stored = lax.bitcast_convert_type(stored, queries.dtype).reshape(*entry.shape, spec.kv_heads, 2, -1)
+        stored = lax.bitcast_convert_type(stored, FLOAT8 if pool.dtype.itemsize == 1 else queries.dtype)
+        stored = stored.astype(queries.dtype).reshape(*entry.shape, spec.kv_heads, 2, -1)
         keys, values = stored.transpose(3, 0, 2, 1, 4)
         visible = visibility(token, item.root[:, None, None], entry[:, None, None], spec)
         return absorb(so_far, heads, keys, values, token.position, visible, spec)

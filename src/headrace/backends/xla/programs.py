@@ -1,26 +1,29 @@
 """The programs that run on the whole mesh, described from shapes alone. No weight needs to exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from headrace.backends.xla.compiling import Recipe
 from headrace.backends.xla.ops import Kernels, XlaOps
 from headrace.backends.xla.staging import PAGE_SIZE, Bucket
 from headrace.backends.xla.weights import BY_RANK, abstract_array, abstract_weights
+from headrace.checkpoint.codes import FLOAT8
 from headrace.engine.scheduler import Capacity
+from headrace.models.adapters import AdapterRoom
 from headrace.models.base import Model
 from headrace.models.sharding import Shard
-from headrace.models.weights import Table
+from headrace.models.weights import Table, Weight
 
 COPIED_SLOTS = PAGE_SIZE
 _EVERYWHERE = PartitionSpec()
+_NO_ROOM = AdapterRoom()
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Programs:
     capacity: Capacity
     mesh: Mesh
     kernels: Kernels
+    has_8_bit_kv: bool = False
+    room: AdapterRoom = _NO_ROOM
 
     @cached_property
     def weights(self) -> list[Any]:
@@ -42,7 +47,17 @@ class Programs:
     def kv(self) -> list[jax.ShapeDtypeStruct]:
         spec = self.shard.attention(self.model.attentions[0])
         shape = self.capacity.pages, PAGE_SIZE, spec.kv_heads * 2 * spec.head_dim
-        return [abstract_array(shape, self.kernels.indexed_dtype(self.dtype), self.mesh)] * len(self.model.attentions)
+        dtype = self.kernels.indexed_dtype(FLOAT8 if self.has_8_bit_kv else self.dtype)
+        return [abstract_array(shape, dtype, self.mesh)] * len(self.model.attentions)
+
+    def factors(self, slots: int) -> list[Any]:
+        """Beside `weights`: the adapters of so many slots, or None."""
+
+        def pair(weight: Weight) -> Any:
+            width, (outputs, inputs) = slots * self.room.slot_width(weight), self.shard.fused_shape(weight.parts)
+            return tuple(abstract_array((width, size), self.dtype, self.mesh) for size in (inputs, outputs))
+
+        return [pair(weight) if self.room.slot_width(weight) else None for weight in self.model.table.distinct()]
 
     def bucket(self, tokens: int) -> Bucket:
         spec = self.shard.attention(self.model.attentions[0])
@@ -52,14 +67,16 @@ class Programs:
         return self._table(weights).outer
 
     def layers(self, bucket: Bucket) -> Recipe:
-        """From weights, KV and a packed step to the residual stream and the new KV, which takes the old one's place."""
+        """From weights, adapters, KV and a packed step to the residual stream and KV that takes the old one's place."""
 
-        def layers(weights: list[Any], kv: list[Array], words: Array) -> tuple[Array, list[Array]]:
-            ops = XlaOps(self.shard, self.dtype, self.kernels, bucket.heights)
+        def layers(weights: list[Any], factors: list[Any], kv: list[Array], words: Array) -> tuple[Array, list[Array]]:
+            ops = XlaOps(self.shard, self.dtype, self.kernels, bucket.heights, self.room.slots)
+            weights = [replace(w, adapters=pair) if pair else w for w, pair in zip(weights, factors, strict=True)]
             return self.model.forward(ops, self._table(weights), kv, bucket.unpack(words))
 
-        function = self._on_mesh(layers, (BY_RANK, BY_RANK, _EVERYWHERE), (_EVERYWHERE, BY_RANK), donate_argnums=1)
-        return Recipe(function, (self.weights, self.kv, self._shared(np.int32, bucket.words)))
+        function = self._on_mesh(layers, (*[BY_RANK] * 3, _EVERYWHERE), (_EVERYWHERE, BY_RANK), donate_argnums=2)
+        arguments = self.weights, self.factors(self.room.slots), self.kv, self._shared(np.int32, bucket.words)
+        return Recipe(function, arguments, self.dtype == np.float32)
 
     def take(self, tokens: int, rows: int) -> Recipe:
         """Apart from `head`, which would otherwise be compiled again for every bucket."""
@@ -75,7 +92,7 @@ class Programs:
             return self.model.head(XlaOps(self.shard, self.dtype, self.kernels), Table(outer, []), x)
 
         function = self._on_mesh(head, (BY_RANK, _EVERYWHERE), _EVERYWHERE)
-        return Recipe(function, (self.outer(self.weights), self._hidden(rows)))
+        return Recipe(function, (self.outer(self.weights), self._hidden(rows)), self.dtype == np.float32)
 
     def copy_kv(self) -> Recipe:
         def copy_kv(kv: list[Array], slots: Array) -> list[Array]:
@@ -84,6 +101,14 @@ class Programs:
 
         function = self._on_mesh(copy_kv, (BY_RANK, _EVERYWHERE), BY_RANK, donate_argnums=0)
         return Recipe(function, (self.kv, self._shared(np.int32, 2, COPIED_SLOTS)))
+
+    def seat_adapter(self) -> Recipe:
+        def seat_adapter(factors: list[Any], arriving: list[Any], slot: Array) -> Any:
+            update = lax.dynamic_update_slice_in_dim
+            return jax.tree.map(lambda whole, own: update(whole, own, slot * len(own), 0), factors, arriving)
+
+        function = self._on_mesh(seat_adapter, (BY_RANK, BY_RANK, _EVERYWHERE), BY_RANK, donate_argnums=0)
+        return Recipe(function, (self.factors(self.room.slots), self.factors(1), self._shared(np.int32)))
 
     def empty_pool(self) -> Recipe:
         def empty_pool() -> Array:

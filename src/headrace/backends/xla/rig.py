@@ -85,7 +85,8 @@ class XlaRig:
 
     def build(self, capacity: Capacity) -> XlaBackend:
         setup, step_tokens = self._setup, capacity.step_tokens
-        programs = Programs(setup.model, setup.shard(0), setup.dtype, capacity, self._mesh, self._kernels)
+        features = setup.options.has_8_bit_kv, setup.adapter_room
+        programs = Programs(setup.model, setup.shard(0), setup.dtype, capacity, self._mesh, self._kernels, *features)
         tokens = token_sizes(step_tokens, self._kernels, self._on_cpu)
         most_rows = min(capacity.logit_rows, step_tokens)
         rows = [*(size for size in (1, 8, 64) if 2 * size <= most_rows), most_rows]
@@ -99,7 +100,7 @@ class XlaRig:
         return backend
 
     def peak_bytes(self, backend: XlaBackend) -> int:
-        return max(bytes_per_device((self._weights, backend.kv), self._mesh)) + backend.working_bytes
+        return max(bytes_per_device((self._weights, backend.kv, backend.factors), self._mesh)) + backend.working_bytes
 
     def _configure(self, first: int) -> None:
         """JAX reads these as it starts, so in a process where it has, the devices that it made are used."""

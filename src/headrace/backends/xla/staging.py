@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.engine.scheduler import Capacity
-from headrace.engine.step import Ints, Step
+from headrace.engine.step import NO_ADAPTER, Ints, Step
 
 PAGE_SIZE = 128  # a TPU fetches smaller pages too slowly
 NOWHERE = 2**31 - 1  # as an index, past the end of any array, so that a write there is dropped
@@ -29,6 +29,7 @@ class Token(NamedTuple):
     plain_to: Array  # it sees every entry up to this one, and beyond it those that its ancestors name
     low_ancestors: Array
     high_ancestors: Array
+    adapter: Array
 
 
 class Item(NamedTuple):
@@ -77,8 +78,9 @@ class Bucket:
         roots, spans = step.span_cached + lengths - step.span_guesses - 1, np.arange(len(lengths))
         owners, ancestors = spans.repeat(lengths), step.ancestors.view(np.int32).reshape(-1, 2).T
         plain_to = np.minimum(step.positions, roots[owners])
-        staged.tokens[:count].T[:] = Token(step.tokens, step.positions, step.slots, owners, plain_to, *ancestors)
-        staged.tokens[count:] = Token(0, 0, NOWHERE, -1, 0, 0, 0)
+        facts = step.tokens, step.positions, step.slots, owners, plain_to, *ancestors, step.span_adapters[owners]
+        staged.tokens[:count].T[:] = Token(*facts)
+        staged.tokens[count:] = Token(0, 0, NOWHERE, -1, 0, 0, 0, NO_ADAPTER)
         staged.page_table[: len(spans), : step.page_table.shape[1]] = step.page_table
         kinds = [spans[lengths == 1], spans[lengths > 1]] if len(self.heights) == 2 else [spans]
         for height, tiling, own in zip(self.heights, staged.tilings, kinds, strict=True):

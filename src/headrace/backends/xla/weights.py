@@ -4,14 +4,18 @@ There is thus one sharding, and no way to forget it. A shard is read by itself a
 """
 
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
-from headrace.checkpoint.slabs import slabs
+from headrace.backends.xla.matrix import Matrix
+from headrace.checkpoint.slabs import coded_arrays, coded_width, input_order, read_packed, slabs
 from headrace.checkpoint.tensors import TensorSource, read_as
 from headrace.models.sharding import Shard
 from headrace.models.weights import Role, Stored, Table, Weight
@@ -20,11 +24,7 @@ from headrace.terminal import progress_bar
 AXIS = "ranks"
 BY_RANK = PartitionSpec(AXIS)
 _READERS = 8
-
-
-class Matrix(NamedTuple):
-    weight: Any  # [experts if any, outputs, inputs]; a gated one has all its gates and then its up projections
-    bias: Any = None
+_FLOAT32 = np.dtype(np.float32)
 
 
 def abstract_array(shard_shape: tuple[int, ...], dtype: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
@@ -40,14 +40,26 @@ def abstract_weights(
     def fused(parts: tuple[Stored, ...]) -> jax.ShapeDtypeStruct | None:
         if not parts:
             return None
-        return abstract_array(
-            shard.fused_shape(parts), (np.float32, dtype, experts_dtype)[len(parts[0].axes) - 1], mesh
+        return abstract_array(shard.fused_shape(parts), (_FLOAT32, dtype, experts_dtype)[len(parts[0].axes) - 1], mesh)
+
+    def abstract(weight: Weight) -> Any:
+        if weight.role is Role.SCALE:
+            return fused(weight.parts)
+        if not (coding := shard.coding(weight)):
+            return Matrix(fused(weight.parts), bias=fused(weight.biases))
+        arrays = [abstract_array((*s[:-2], s[-1], s[-2]), kind, mesh) for s, kind in coded_arrays(weight, shard)]
+        order = *shard.fused_shape(weight.parts)[:-2], coded_width(weight, shard)
+        return Matrix(
+            arrays[0],
+            arrays[1],
+            zeros=arrays[2] if coding.has_zeros else None,
+            order=abstract_array(order, np.int32, mesh) if coding.is_reordered else None,
+            bias=fused(weight.biases),
+            coding=coding,
+            reads_all_ranks=shard.is_split(weight.parts[0].axes[-1]),
         )
 
-    return [
-        fused(weight.parts) if weight.role is Role.SCALE else Matrix(fused(weight.parts), fused(weight.biases))
-        for weight in table.distinct()
-    ]
+    return [abstract(weight) for weight in table.distinct()]
 
 
 def load_weights(
@@ -59,28 +71,56 @@ def load_weights(
     experts_dtype: np.dtype[Any],
     threads: int,
 ) -> list[Any]:
-    shapes, structure = jax.tree.flatten(abstract_weights(table, shard, dtype, mesh, experts_dtype))
-    arrays = [(parts, weight.offset) for weight in table.distinct() for parts in (weight.parts, weight.biases) if parts]
-    own = [
-        (s, device) for s, device in zip(shard.all_ranks(), mesh.devices, strict=True) if device in mesh.local_devices
-    ]
+    def load(weight: Weight, abstract: Any) -> Any:
+        return distribute(abstract, shard, mesh, partial(_read_shard, source, weight, dtype))
 
-    def place(parts: tuple[Stored, ...], offset: float, held_as: np.dtype[Any], shard: Shard, device: Any) -> Any:
-        block = np.zeros(shard.fused_shape(parts), dtype if len(parts[0].axes) > 1 else np.float32)
-        for slab in slabs(parts, shard):
-            block[slab.target] = read_as(source, slab.tensor, slab.source, block.dtype)
-        return jax.device_put(block + offset if offset else block.view(held_as), device).block_until_ready()
-
-    def load(array: tuple[tuple[Stored, ...], float], shape: jax.ShapeDtypeStruct) -> jax.Array:
-        shards = [place(*array, shape.dtype, *where) for where in own]  # one on the host at a time
-        return jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, shards)
-
-    loaded = []
-    with progress_bar("Loading weights", len(arrays)) as advance, ThreadPoolExecutor(min(threads, _READERS)) as pool:
-        for array in pool.map(load, arrays, shapes):
-            loaded.append(array)
+    abstracts, loaded = abstract_weights(table, shard, dtype, mesh, experts_dtype), []
+    with progress_bar("Loading weights", len(abstracts)) as advance, ThreadPoolExecutor(min(threads, _READERS)) as pool:
+        for value in pool.map(load, table.distinct(), abstracts):
+            loaded.append(value)
             advance(1)
-    return list(jax.tree.unflatten(structure, loaded))
+    return loaded
+
+
+def distribute(abstract: Any, shard: Shard, mesh: Mesh, read: Callable[[Shard], list[NDArray[Any]]]) -> Any:
+    """The live twin of a tree of abstract arrays, with one rank's blocks on the host at a time."""
+    shapes, structure = jax.tree.flatten(abstract)
+    on_devices = [
+        jax.block_until_ready(jax.device_put([b.view(s.dtype) for b, s in zip(read(own), shapes, strict=True)], device))
+        for own, device in zip(shard.all_ranks(), mesh.devices, strict=True)
+        if device in mesh.local_devices
+    ]
+    wholes = zip(shapes, zip(*on_devices, strict=True), strict=True)
+    return jax.tree.unflatten(
+        structure, [jax.make_array_from_single_device_arrays(s.shape, s.sharding, a) for s, a in wholes]
+    )
+
+
+def zeros(abstract: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.Array:
+    shape = abstract.shape[0] // mesh.size, *abstract.shape[1:]
+    return jax.make_array_from_callback(abstract.shape, abstract.sharding, lambda _: np.zeros(shape, abstract.dtype))
+
+
+def _read_shard(source: TensorSource, weight: Weight, dtype: np.dtype[Any], shard: Shard) -> list[NDArray[Any]]:
+    """In the order of a `Matrix`'s fields."""
+
+    def fused(parts: tuple[Stored, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        block = np.zeros(shard.fused_shape(parts), dtype)
+        for slab in slabs(parts, shard):
+            block[slab.target] = read_as(source, slab.tensor, slab.source, dtype)
+        return block
+
+    if weight.role is Role.SCALE:
+        return [fused(weight.parts, _FLOAT32) + np.float32(weight.offset)]
+    biases = [fused(weight.biases, _FLOAT32)] if weight.biases else []
+    if not weight.coding:
+        return [fused(weight.parts, dtype), *biases]
+    arrays = [np.zeros(shape, kind) for shape, kind in coded_arrays(weight, shard)]
+    for slab in slabs(weight.parts, shard):
+        for array, block in zip(arrays, read_packed(source, slab, weight, shard), strict=True):
+            array[slab.target[:-1]] = block
+    orders = [input_order(source, weight, shard)] if weight.coding.is_reordered else []
+    return [*(array.swapaxes(-1, -2) for array in arrays), *orders, *biases]
 
 
 def bytes_per_device(arrays: Any, mesh: Mesh) -> list[int]:

@@ -1,13 +1,15 @@
 """Matrix products, with what follows them fused in. An item is one panel by one group of rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.backends.cpu.kernels.pointers import Pointer, kernel, stack
+from headrace.backends.cpu.kernels.adapters import add_adapters
+from headrace.backends.cpu.kernels.integer_tile import integer_tile
+from headrace.backends.cpu.kernels.pointers import Pointer, either, kernel, stack
 from headrace.backends.cpu.kernels.tile import TILE, TILE_ROWS, operand_at, product
 from headrace.backends.cpu.kernels.vectors import LANES, Vector, fma, load, sigmoid, splat, squeeze, store
-from headrace.backends.cpu.layout import CHUNK, PANEL
+from headrace.backends.cpu.layout import CHUNK, HALF, PANEL
 
 _PREFETCH_DISTANCE = 2 * CHUNK
 _GELU_SCALE = 2 * (2 / np.pi) ** 0.5
@@ -20,11 +22,22 @@ class Linear(NamedTuple):
     groups: Pointer  # of experts
     expert_panels: int  # 0 for a dense matrix
     x: Pointer  # operand
+    x_stats: Pointer  # if it is in 8 bits, else None
     inputs: int
     weight: Pointer
+    chunk_size: int  # in the weight's elements
     chunk_offsets: Pointer
+    form: Any  # of integer weights, else None
+    scales: Pointer  # of quantised weights, else None
+    zeros: Pointer
+    scale_group: int
     bias: Pointer
     has_bias: int
+    adapters: Pointer  # [slots], or None, as are then the next three
+    row_adapters: Pointer
+    factor: Pointer  # of the adapters' type; not read
+    ranks: Pointer  # operand
+    ranks_width: int
     out: Pointer  # an operand if gated, else plain
     out_width: int
     gated: int
@@ -44,7 +57,8 @@ def linear(item: int, thread: int, a: Linear) -> None:
         panel, group = divmod(item, -(-a.rows[0] // a.group_rows))
         first, end, stored_panel = group * a.group_rows, min((group + 1) * a.group_rows, a.rows[0]), panel
     tiles, chunks = -(-(end - first) // TILE_ROWS), a.inputs // PANEL
-    w, offsets, sums = a.weight + stored_panel * chunks * CHUNK, a.chunk_offsets, _tile_space()
+    size, sums = chunks * a.chunk_size, _tile_space()
+    w, first_scale = a.weight + stored_panel * size, stored_panel * -(-a.inputs // a.scale_group) * PANEL
     low_bias = high_bias = splat(0)
     if a.has_bias:
         low_bias, high_bias = load(a.bias + panel * PANEL), load(a.bias + panel * PANEL + LANES)
@@ -53,9 +67,10 @@ def linear(item: int, thread: int, a: Linear) -> None:
         row = first + index * TILE_ROWS
         height = min(TILE_ROWS, end - row)
         # One tile is bound by memory and just runs ahead of itself. Several share the fetching of the next panel.
-        ahead = _PREFETCH_DISTANCE if tiles == 1 else chunks * CHUNK + chunks * CHUNK * (row - first) // (end - first)
+        ahead = _PREFETCH_DISTANCE if tiles == 1 else size + size * (row - first) // (end - first)
         pace = -(-CHUNK * height // (end - first))
-        product(height, a.x + row * a.inputs, w, offsets, chunks, sums, PANEL, w + ahead, offsets, pace)
+        _multiply(a.scales, a, _Tile(row, height, w, first_scale, sums, w + ahead, pace))
+        add_adapters(a, a.adapters, row, row + height, panel, sums)
         for i in range(height):
             low, high = (
                 fma(load(sums + i * PANEL), a.scale, low_bias),
@@ -71,6 +86,46 @@ def linear(item: int, thread: int, a: Linear) -> None:
                 low, high = squeeze(low, a.cap), squeeze(high, a.cap)
             store(out, low)
             store(out + LANES, high)
+
+
+class _Tile(NamedTuple):
+    row: int
+    height: int
+    w: Pointer
+    first_scale: int
+    sums: Pointer
+    ahead: Pointer
+    pace: int
+
+
+@kernel
+def _by_floats(a: Linear, t: _Tile) -> None:
+    offsets = a.chunk_offsets
+    product(t.height, a.x + t.row * a.inputs, t.w, offsets, a.inputs // PANEL, t.sums, PANEL, t.ahead, offsets, t.pace)
+
+
+@kernel
+def _by_float8(a: Linear, t: _Tile) -> None:
+    part, chunks, step = _tile_space(), a.inputs // PANEL, a.scale_group // PANEL
+    for group in range(-(-chunks // step)):
+        first = group * step
+        x, offsets = a.x + t.row * a.inputs + first * TILE, a.chunk_offsets + first
+        product(t.height, x, t.w, offsets, min(step, chunks - first), part, PANEL, t.ahead, offsets, t.pace)
+        scales = a.scales + t.first_scale + group * PANEL
+        for i in range(0, t.height * PANEL, LANES):
+            store(t.sums + i, fma(load(part + i), load(scales + i % PANEL), load(t.sums + i) if first else splat(0)))
+
+
+@kernel
+def _by_integers(a: Linear, t: _Tile) -> None:
+    x, stats = a.x + t.row * a.inputs, _past(a.x_stats, a.x_stats, t.row * a.inputs // HALF * 2)
+    scales, zeros = a.scales + t.first_scale, _past(a.zeros, a.zeros, t.first_scale)
+    integer_tile(t.height, a.form, x, stats, t.w, scales, zeros, a.inputs, a.scale_group, t.sums, t.ahead, t.pace)
+
+
+_past = either(kernel(lambda pointer, count: None), kernel(lambda pointer, count: pointer + count))
+_by_codes = either(_by_float8, _by_integers)
+_multiply = either(_by_floats, kernel(lambda a, t: _by_codes(a.form, a, t)))
 
 
 @kernel

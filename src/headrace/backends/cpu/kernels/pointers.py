@@ -1,4 +1,4 @@
-"""Typed pointers for Numba. `p + n` counts elements, and `p[i]` widens 16-bit floats and rounds to them."""
+"""Typed pointers for Numba. `p + n` counts elements, and `p[i]` widens narrow floats and rounds to them."""
 
 import operator
 from typing import Any, TypeAlias
@@ -7,9 +7,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 
 from headrace.backends.cpu.isa import active_isa
+from headrace.checkpoint.codes import FLOAT8, LARGEST_FLOAT8
 from headrace.checkpoint.tensors import BFLOAT16
 
 Pointer: TypeAlias = Any
@@ -19,17 +20,40 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 FLOAT16 = np.dtype(np.float16)
 
-kernel = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+_SETTINGS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+kernel = numba.njit(**_SETTINGS)
+
+
+def either(absent: Any, present: Any) -> Any:
+    """Calls one of two kernels with the rest of its arguments, by whether the first is None. Only that is compiled."""
+
+    def stub(*arguments: Any) -> Any: ...
+
+    @overload(stub, jit_options=_SETTINGS)
+    def _(*arguments):  # type: ignore[no-untyped-def]  # Numba wants the two signatures to be equal
+        chosen = absent if arguments[0] == types.none else present
+        return lambda *arguments: chosen(*arguments[1:])
+
+    return stub
 
 
 class PointerType(types.Type):
     def __init__(self, element: np.dtype[Any]) -> None:
         self.element = element
-        self.is_narrow = element in (BFLOAT16, FLOAT16)
+        self.is_narrow = element in (BFLOAT16, FLOAT16, FLOAT8)
         self.value_type = types.float32 if self.is_narrow else numba.from_dtype(element)
         super().__init__(f"Pointer({element})")
 
 
+class FixedType(types.Type):
+    """Its value is for intrinsics, which see it as they are compiled."""
+
+    def __init__(self, value: tuple[int, ...]) -> None:
+        self.value = value
+        super().__init__(f"Fixed{value}")
+
+
+@register_model(FixedType)
 @register_model(PointerType)
 class _PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer_type: PointerType) -> None:
@@ -50,6 +74,10 @@ def advance(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value | int, siz
 
 
 def read_floats(builder: ir.IRBuilder, pointer: ir.Value, element: np.dtype[Any], floats: ir.Type) -> ir.Value:
+    if element == FLOAT8:
+        codes = builder.load(builder.bitcast(pointer, like(floats, I8).as_pointer()), align=1)
+        halves = like(floats, I16)
+        return widen_float8(builder, builder.shl(builder.zext(codes, halves), constant(halves, 8)))
     stored = {BFLOAT16: like(floats, I16), FLOAT16: like(floats, ir.HalfType())}.get(element, floats)
     value = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=element.itemsize)
     if element == BFLOAT16:
@@ -58,11 +86,33 @@ def read_floats(builder: ir.IRBuilder, pointer: ir.Value, element: np.dtype[Any]
     return builder.fpext(value, floats) if element == FLOAT16 else value
 
 
+def widen_float8(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+    """From the high bytes. With one more bit of exponent, FP8 is a float16 that is 256 times too small."""
+    bits = builder.and_(builder.ashr(halves, constant(halves.type, 1)), constant(halves.type, 0xBF80))
+    small = builder.fpext(builder.bitcast(bits, like(halves.type, ir.HalfType())), like(halves.type, F32))
+    return builder.fmul(small, constant(small.type, 256.0))
+
+
+def _round_to_float8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Of values within its range."""
+    halves = like(value.type, I16)
+    small = builder.fptrunc(builder.fmul(value, constant(value.type, 1 / 256)), like(value.type, ir.HalfType()))
+    bits = builder.bitcast(small, halves)
+    to_even = builder.and_(builder.lshr(bits, constant(halves, 7)), constant(halves, 1))
+    size = builder.lshr(builder.add(builder.add(bits, constant(halves, 0x3F)), to_even), constant(halves, 7))
+    sign = builder.and_(builder.lshr(bits, constant(halves, 8)), constant(halves, 0x80))
+    return builder.trunc(builder.or_(size, sign), like(value.type, I8))
+
+
 def write_floats(builder: ir.IRBuilder, pointer: ir.Value, element: np.dtype[Any], value: ir.Value) -> None:
     if element == BFLOAT16:
         value = _round_to_bfloat16(builder, value)
     elif element == FLOAT16:
         value = builder.fptrunc(value, like(value.type, ir.HalfType()))
+    elif element == FLOAT8:
+        value = _round_to_float8(builder, value)
+    elif element == np.int8:
+        value = builder.trunc(builder.fptosi(value, like(value.type, I32)), like(value.type, I8))
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=element.itemsize)
 
 
@@ -127,9 +177,22 @@ def is_bfloat16(_: Any, pointer: PointerType) -> Generated:
 
 
 @intrinsic
+def is_paired(_: Any, pointer: PointerType) -> Generated:
+    """Whether a matrix of this type has its inputs in pairs."""
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.element in (BFLOAT16, FLOAT8))
+
+
+@intrinsic
+def pointer_like(_: Any, pointer: PointerType, address: Any) -> Generated:
+    return pointer(pointer, types.int64), lambda c, builder, s, args: builder.inttoptr(args[1], I8.as_pointer())
+
+
+@intrinsic
 def largest(_: Any, pointer: PointerType) -> Generated:
     """A bound on values that stay finite in this element type."""
-    return types.float32(pointer), lambda *_: F32(65504.0 if pointer.element == FLOAT16 else 2.0**100)
+    return types.float32(pointer), lambda *_: F32(
+        {FLOAT16: 65504.0, FLOAT8: LARGEST_FLOAT8}.get(pointer.element, 2.0**100)
+    )
 
 
 @intrinsic

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.backends.cpu.kernels.pointers import Pointer, is_bfloat16, kernel
+from headrace.backends.cpu.kernels.pointers import Pointer, is_paired, kernel
 from headrace.backends.cpu.kernels.tile import operand_at
 from headrace.backends.cpu.kernels.vectors import LANES, fma, load, splat, store, total
 from headrace.backends.cpu.layout import PANEL
@@ -18,7 +18,7 @@ def rows_of(item: int, rows: Pointer, grain: int) -> tuple[int, int]:
 @kernel
 def panel_at(matrix: Pointer, input_index: int, output: int) -> int:
     """Where a weight lies in its panel."""
-    together = 2 if is_bfloat16(matrix) else 1
+    together = 2 if is_paired(matrix) else 1
     return (input_index // together * PANEL + output) * together + input_index % together
 
 
@@ -52,6 +52,53 @@ def embed(item: int, thread: int, a: Embed) -> None:
             a.out[row * a.width + i] = weights[panel_at(weights, i, output)] * a.scale
 
 
+class EmbedCodes(NamedTuple):
+    rows: Pointer
+    grain: int
+    tokens: Pointer
+    table: Pointer
+    bits: int
+    scales: Pointer
+    zeros: Pointer  # or None
+    scale_group: int
+    scale: float
+    out: Pointer
+    width: int
+
+
+@kernel
+def embed_codes(item: int, thread: int, a: EmbedCodes) -> None:
+    groups = -(-a.width // a.scale_group)
+    for row in range(*rows_of(item, a.rows, a.grain)):
+        panel, output = divmod(a.tokens[row], PANEL)
+        codes, out = a.table + (panel * a.width * a.bits + output) * 4, a.out + row * a.width
+        for group in range(groups):
+            at = (panel * groups + group) * PANEL + output
+            scale, zero = a.scales[at] * a.scale, _zero(a.zeros, at, a.bits)
+            for i in range(group * a.scale_group, min((group + 1) * a.scale_group, a.width)):
+                out[i] = (_code(codes + (i >> 5) * a.bits * PANEL * 4, i & 31, a.bits) - zero) * scale
+
+
+@kernel
+def _zero(zeros: Pointer, at: int, bits: int) -> float:
+    if zeros is None:
+        return 1 << bits - 1
+    return zeros[at]
+
+
+@kernel
+def _code(chunk: Pointer, index: int, bits: int) -> int:
+    code = lowest = 0
+    for plane in range(4):
+        width = 8 >> plane
+        if bits & width:
+            bit = (index >> 2) * width
+            byte = int(chunk[(lowest + (bit >> 3)) * PANEL * 4 + (index & 3)])
+            code |= (byte >> (bit & 7) & (1 << width) - 1) << lowest
+            lowest += width
+    return code
+
+
 class Norm(NamedTuple):
     rows: Pointer
     grain: int
@@ -61,7 +108,8 @@ class Norm(NamedTuple):
     scale: Pointer
     eps: float
     out: Pointer
-    accumulate: int  # add to a plain `out`, instead of writing an operand
+    is_plain: int  # else `out` is an operand
+    accumulate: int
 
 
 @kernel
@@ -71,10 +119,8 @@ def norm(item: int, thread: int, a: Norm) -> None:
         factor = inverse_rms(x, a.true_width, a.eps)
         for i in range(0, a.width, LANES):
             value = load(x + i) * factor * load(a.scale + i)
-            if a.accumulate:
-                store(a.out + row * a.width + i, value + load(a.out + row * a.width + i))
-            else:
-                store(a.out + operand_at(row, i, a.width), value)
+            out = a.out + (row * a.width + i if a.is_plain else operand_at(row, i, a.width))
+            store(out, value + load(out) if a.accumulate else value)
 
 
 class Gather(NamedTuple):

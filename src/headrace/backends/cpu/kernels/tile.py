@@ -1,9 +1,10 @@
-"""The one tile generator behind every product, attention's included.
+"""The one tile generator behind every product of floats: attention's and adapters' too.
 
 A tile is up to `TILE_ROWS` rows by one panel, summed in registers. Each output is one chain over its inputs in order,
 whatever the tile's height, so a row's result never depends on its neighbours.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,25 +17,27 @@ from headrace.backends.cpu.isa import active_isa
 from headrace.backends.cpu.kernels.pointers import (
     F32,
     I8,
+    I16,
     I32,
     I64,
     Generated,
     Pointer,
-    PointerType,
     advance,
     constant,
     kernel,
     read_floats,
+    widen_float8,
 )
 from headrace.backends.cpu.kernels.vectors import broadcast, multiply_add
 from headrace.backends.cpu.layout import CHUNK, PANEL
+from headrace.checkpoint.codes import FLOAT8
 from headrace.checkpoint.tensors import BFLOAT16
 
 ISA = active_isa()
 TILE_ROWS = ISA.tile_rows
 TILE = TILE_ROWS * PANEL
-_FLOATS, _WORDS = ir.VectorType(F32, ISA.lanes), ir.VectorType(I32, ISA.lanes)
-_LINE_BYTES = 64
+FLOATS, WORDS = ir.VectorType(F32, ISA.lanes), ir.VectorType(I32, ISA.lanes)
+LINE_BYTES = 64
 
 
 @kernel
@@ -42,45 +45,76 @@ def operand_at(row: int, column: int, width: int) -> int:
     return row // TILE_ROWS * TILE_ROWS * width + column // PANEL * TILE + row % TILE_ROWS * PANEL + column % PANEL
 
 
-@intrinsic
-def tile(
-    _: Any,
-    rows: Any,
-    x: PointerType,
-    w: PointerType,
-    offsets: PointerType,
-    chunks: Any,
-    out: PointerType,
-    out_stride: Any,
-    ahead: PointerType,
-    ahead_offsets: PointerType,
-    pace: Any,
-) -> Generated:
-    """out[row * out_stride + output] = the sum over `chunks` chunks of operand `x` times the panel's weights.
+def tile_of(width: int, depth: int) -> Any:
+    """A tile for panels of so many outputs, and chunks of so many inputs."""
 
-    Chunk c of the panel is at `w + offsets[c]`. Meanwhile the chunks at `ahead + ahead_offsets[c]` are prefetched, so
-    that the caller's next weights arrive under this arithmetic. A `pace` below CHUNK scales those offsets down, for
-    tiles that share the fetching of one panel.
-    """
+    @intrinsic
+    def tile(
+        _: Any,
+        rows: Any,
+        x: Any,
+        w: Any,
+        offsets: Any,
+        chunks: Any,
+        out: Any,
+        out_stride: Any,
+        ahead: Any,
+        ahead_offsets: Any,
+        pace: Any,
+    ) -> Generated:
+        """out[row * out_stride + output] = the sum over `chunks` chunks of operand `x` times the panel's weights.
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
-        generator = _Generator(builder, x.element, w.element, *args[1:])
-        done = builder.append_basic_block()
-        heights = builder.switch(args[0], done)
-        for height in range(1, TILE_ROWS + 1):
-            builder.position_at_end(case := builder.append_basic_block())
-            heights.add_case(I64(height), case)
-            generator.emit_tile(height)
-            builder.branch(done)
-        builder.position_at_end(done)
+        Chunk c of the panel is at `w + offsets[c]`. Meanwhile the chunks at `ahead + ahead_offsets[c]` are prefetched,
+        so that the caller's next weights arrive under this arithmetic. A `pace` below CHUNK scales those offsets down,
+        for tiles that share the fetching of one panel.
+        """
 
-    count = types.int64
-    return types.void(count, x, w, offsets, count, out, count, ahead, ahead_offsets, count), emit
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
+            each_height(builder, args[0], _Generator(builder, width, depth, x.element, w.element, *args[1:]).emit)
+
+        count = types.int64
+        return types.void(count, x, w, offsets, count, out, count, ahead, ahead_offsets, count), emit
+
+    return tile
+
+
+def each_height(builder: ir.IRBuilder, rows: ir.Value, emit: Callable[[int], None]) -> None:
+    done = builder.append_basic_block()
+    heights = builder.switch(rows, done)
+    for height in range(1, TILE_ROWS + 1):
+        builder.position_at_end(case := builder.append_basic_block())
+        heights.add_case(I64(height), case)
+        emit(height)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def passes(height: int, width: int, registers: int) -> Iterator[range]:
+    """The first columns of each pass's vectors: as many passes across a panel as the registers make necessary."""
+    across = width // ISA.lanes
+    while across * height > registers:
+        across //= 2
+    return (range(first, first + across * ISA.lanes, ISA.lanes) for first in range(0, width, across * ISA.lanes))
+
+
+def assembly(builder: ir.IRBuilder, name: str, a: ir.Value, b: ir.Value, onto: ir.Value | None = None) -> ir.Value:
+    if onto is None:
+        return builder.asm(ir.FunctionType(a.type, [a.type, b.type]), f"{name} $2, $1, $0", "=v,v,v", [a, b], False)
+    shape = ir.FunctionType(onto.type, [onto.type, a.type, b.type])
+    return builder.asm(shape, f"{name} $3, $2, $0", "=v,0,v,v", [onto, a, b], False)
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    shape = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+    builder.call(function, [address, I32(0), I32(2), I32(1)])  # a read of data, into the second level
 
 
 @dataclass
 class _Generator:
     builder: ir.IRBuilder
+    width: int
+    depth: int
     x_type: np.dtype[Any]
     w_type: np.dtype[Any]
     x: ir.Value
@@ -93,20 +127,16 @@ class _Generator:
     ahead_offsets: ir.Value
     pace: ir.Value
 
-    def emit_tile(self, height: int) -> None:
-        """As many passes across the panel as the registers make necessary."""
-        across = PANEL // ISA.lanes
-        while across * height > ISA.accumulators:
-            across //= 2
-        for first in range(0, PANEL, across * ISA.lanes):
-            self._emit_pass(height, range(first, first + across * ISA.lanes, ISA.lanes))
+    def emit(self, height: int) -> None:
+        for columns in passes(height, self.width, ISA.accumulators):
+            self._emit_pass(height, columns)
 
     def _emit_pass(self, height: int, columns: range) -> None:
         b, x_size, w_size = self.builder, self.x_type.itemsize, self.w_type.itemsize
-        sums = [[cgutils.alloca_once_value(b, constant(_FLOATS, 0.0)) for _ in columns] for _ in range(height)]
-        pair_bytes = 2 * PANEL * w_size
-        lines = pair_bytes // _LINE_BYTES
-        line_stride = b.udiv(b.mul(self.pace, I64(_LINE_BYTES)), I64(CHUNK))
+        sums = [[cgutils.alloca_once_value(b, constant(FLOATS, 0.0)) for _ in columns] for _ in range(height)]
+        pair_bytes = 2 * self.width * w_size
+        lines = pair_bytes // LINE_BYTES
+        line_stride = b.udiv(b.mul(self.pace, I64(LINE_BYTES)), I64(CHUNK))
         with cgutils.for_range(b, self.chunks) as chunk:
             offset, ahead_offset = (
                 b.load(b.bitcast(advance(b, table, chunk.index, 8), I64.as_pointer()))
@@ -114,10 +144,10 @@ class _Generator:
             )
             w_chunk, x_chunk = advance(b, self.w, offset, w_size), advance(b, self.x, chunk.index, TILE * x_size)
             ahead = advance(b, self.ahead, b.sdiv(b.mul(ahead_offset, self.pace), I64(CHUNK)), w_size)
-            with cgutils.for_range(b, I64(PANEL // 2)) as pair:
+            with cgutils.for_range(b, I64(self.depth // 2)) as pair:
                 for line in range(lines if columns.start == 0 else 0):
                     lines_so_far = b.add(b.mul(pair.index, I64(lines)), I64(line))
-                    self._prefetch(advance(b, ahead, b.mul(lines_so_far, line_stride)))
+                    prefetch(b, advance(b, ahead, b.mul(lines_so_far, line_stride)))
                 x_pair = advance(b, x_chunk, pair.index, 2 * x_size)
                 w_pair = advance(b, w_chunk, pair.index, pair_bytes)
                 emit_pair = self._emit_dot if self.x_type == BFLOAT16 else self._emit_multiply_adds
@@ -125,16 +155,16 @@ class _Generator:
         for row, row_sums in enumerate(sums):
             out_row = advance(b, self.out, self.out_stride, row * 4)
             for column, total in zip(columns, row_sums, strict=True):
-                b.store(b.load(total), b.bitcast(advance(b, out_row, column, 4), _FLOATS.as_pointer()), align=4)
+                b.store(b.load(total), b.bitcast(advance(b, out_row, column, 4), FLOATS.as_pointer()), align=4)
 
     def _emit_dot(self, x: ir.Value, w: ir.Value, columns: range, sums: list[list[ir.Value]]) -> None:
         """Two inputs, with one instruction."""
-        b, shape = self.builder, ir.FunctionType(_FLOATS, [_FLOATS, _WORDS, _WORDS])
-        weights = [self._pairs(w, column) for column in columns]
+        b = self.builder
+        weights = self._float8_pairs(w) if self.w_type == FLOAT8 else [self._pairs(w, column) for column in columns]
         for row, row_sums in enumerate(sums):
             inputs = broadcast(b, b.load(b.bitcast(advance(b, x, row * PANEL, 2), I32.as_pointer())), ISA.lanes)
             for weight, total in zip(weights, row_sums, strict=True):
-                b.store(b.asm(shape, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [b.load(total), weight, inputs], False), total)
+                b.store(assembly(b, "vdpbf16ps", weight, inputs, onto=b.load(total)), total)
 
     def _emit_multiply_adds(self, x: ir.Value, w: ir.Value, columns: range, sums: list[list[ir.Value]]) -> None:
         """Two inputs, one after the other, in float32."""
@@ -149,20 +179,38 @@ class _Generator:
 
     def _decode(self, w: ir.Value, column: int, second: int) -> ir.Value:
         b = self.builder
+        if self.w_type == FLOAT8:
+            halves = ir.VectorType(I16, ISA.lanes)
+            both = b.load(b.bitcast(advance(b, w, column, 2), halves.as_pointer()), align=2)
+            return widen_float8(b, both if second else b.shl(both, constant(halves, 8)))
         if self.w_type != BFLOAT16:
-            return read_floats(b, advance(b, w, second * PANEL + column, self.w_type.itemsize), self.w_type, _FLOATS)
+            return read_floats(
+                b, advance(b, w, second * self.width + column, self.w_type.itemsize), self.w_type, FLOATS
+            )
         pairs = self._pairs(w, column)
-        bits = b.and_(pairs, constant(_WORDS, -0x10000)) if second else b.shl(pairs, constant(_WORDS, 16))
-        return b.bitcast(bits, _FLOATS)
+        bits = b.and_(pairs, constant(WORDS, -0x10000)) if second else b.shl(pairs, constant(WORDS, 16))
+        return b.bitcast(bits, FLOATS)
 
     def _pairs(self, w: ir.Value, column: int) -> ir.Value:
         b = self.builder
-        return b.load(b.bitcast(advance(b, w, column, 4), _WORDS.as_pointer()), align=4)
+        return b.load(b.bitcast(advance(b, w, column, 4), WORDS.as_pointer()), align=4)
 
-    def _prefetch(self, address: ir.Value) -> None:
-        shape = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-        prefetch = cgutils.get_or_insert_function(self.builder.module, shape, "llvm.prefetch.p0")
-        self.builder.call(prefetch, [address, I32(0), I32(2), I32(1)])  # a read of data, into the second level
+    def _float8_pairs(self, w: ir.Value) -> list[ir.Value]:
+        """A whole line as bfloat16. Each of its two bytes is looked up by the seven bits below the sign."""
+        b, line = self.builder, ir.VectorType(I8, LINE_BYTES)
+        codes = b.load(b.bitcast(w, line.as_pointer()), align=1)
+        tables = np.arange(128, dtype=np.uint8).view(FLOAT8).astype(BFLOAT16).view(np.int8).reshape(2, LINE_BYTES, 2)
+        low, high = (
+            assembly(b, "vpermi2b", ir.Constant(line, first), ir.Constant(line, second), onto=codes)
+            for first, second in tables.transpose(2, 0, 1).tolist()
+        )
+        high = b.or_(high, b.and_(codes, constant(line, -128)))
+        orders = np.arange(2 * LINE_BYTES).reshape(2, 2, -1).transpose(1, 2, 0).reshape(2, -1).tolist()
+        places = ir.VectorType(I32, LINE_BYTES)
+        return [b.bitcast(b.shuffle_vector(low, high, ir.Constant(places, order)), WORDS) for order in orders]
+
+
+_tile = tile_of(PANEL, PANEL)
 
 
 @kernel
@@ -178,4 +226,4 @@ def product(
     ahead_offsets: Pointer,
     pace: int,
 ) -> None:
-    tile(rows, x, w, offsets, chunks, out, out_stride, ahead, ahead_offsets, pace)
+    _tile(rows, x, w, offsets, chunks, out, out_stride, ahead, ahead_offsets, pace)

@@ -163,6 +163,12 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 
 @kernel
+def nearest(x: Vector) -> Vector:
+    """The nearest whole number, up to about 2**22."""
+    return x + _ROUNDER - _ROUNDER
+
+
+@kernel
 def power_of_two(whole: Vector) -> Vector:
     """Exact for whole numbers up to 127, and 0 from -127 down."""
     return _low_bits_as_exponent(maximum(-127.0, whole) + _ROUNDER)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from headrace.backends.torch import plain, staging
-from headrace.backends.torch.kernels.common import await_inputs
+from headrace.backends.torch.kernels.common import await_inputs, widen
 
 _PAGE_SIZE = tl.constexpr(plain.PAGE_SIZE)
 _ITEM_WORDS = tl.constexpr(staging.ITEM_WORDS)
@@ -79,8 +79,8 @@ def attend(
     for first in range(start, open_end, KEYS):
         entry = first + tl.arange(0, KEYS)
         at = head_pool + _slots(tl.load(pages + entry // _PAGE_SIZE), entry)[:, None] * (KV_HEADS * 2 * DIM)
-        scores = _scores(queries, tl.load(at, channel < DIM, 0.0), sharpness, SCALE, CAP)
-        best, total, sums = _absorb(best, total, sums, scores, tl.load(at + DIM, channel < DIM, 0.0))
+        scores = _scores(queries, _entries(at, channel < DIM, queries), sharpness, SCALE, CAP)
+        best, total, sums = _absorb(best, total, sums, scores, _entries(at + DIM, channel < DIM, queries))
     for first in tl.range(open_end, end, KEYS, num_stages=3 if WINDOW > 0 and KEYS * DIM_BLOCK < 8192 else 2):
         entry = first + tl.arange(0, KEYS)
         exists = entry < end
@@ -94,9 +94,9 @@ def attend(
                 is_guess, tl.load(positions + first_token - first_entry + entry, is_guess, 0), entry
             )
             visible &= key_position[None, :] > position[:, None] - WINDOW
-        scores = _scores(queries, tl.load(at, wanted, 0.0), sharpness, SCALE, CAP)
+        scores = _scores(queries, _entries(at, wanted, queries), sharpness, SCALE, CAP)
         scores = tl.where(visible & exists[None, :], scores, float("-inf"))
-        best, total, sums = _absorb(best, total, sums, scores, tl.load(at + DIM, wanted, 0.0))
+        best, total, sums = _absorb(best, total, sums, scores, _entries(at + DIM, wanted, queries))
 
     total = tl.maximum(total, 1e-30)  # a part may hold no key that this row sees
     is_row = row < tokens * GROUP
@@ -143,6 +143,11 @@ def merge(
 @triton.jit
 def _slots(page: tl.tensor, entry: tl.tensor) -> tl.tensor:
     return page.to(tl.int64) * _PAGE_SIZE + entry % _PAGE_SIZE
+
+
+@triton.jit
+def _entries(at: tl.tensor, wanted: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    return widen(tl.load(at, wanted, 0.0), queries.dtype)
 
 
 @triton.jit

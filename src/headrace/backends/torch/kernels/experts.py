@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from headrace.backends.torch.kernels.common import activate, await_inputs
+from headrace.backends.torch.kernels.weights import load_tile
 
 
 @triton.jit(do_not_specialize=["list_length"])
@@ -53,6 +54,8 @@ def route(
 def grouped_rows(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
     counts: tl.tensor,
     lists: tl.tensor,
     list_length: int,
@@ -64,6 +67,8 @@ def grouped_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -87,15 +92,14 @@ def grouped_rows(
         first_output + column // HALVES, OUTPUTS - 1
     )
     inputs = x + (pair // PAIRS_PER_INPUT * INPUTS)[:, None] + depth[None, :]
-    weights = weight + (weight_row.to(tl.int64) * INPUTS)[None, :] + depth[:, None]
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         if INPUTS % DEPTH == 0:
-            left, right = tl.load(inputs + start), tl.load(weights + start)
+            left = tl.load(inputs + start)
         else:
             left = tl.load(inputs + start, depth[None, :] < INPUTS - start, 0.0)
-            right = tl.load(weights + start, depth[:, None] < INPUTS - start, 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        right = load_tile(weight, scales, zeros, weight_row, start, INPUTS, DEPTH, BITS, GROUP, "")
+        sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
     if GATED:
         gates, ups = sums.reshape(ROWS, WIDTH, 2).split()
         result = activate(gates, GELU) * ups
@@ -138,6 +142,8 @@ def combine(
 def one_row_down(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
     chosen: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
@@ -147,6 +153,8 @@ def one_row_down(
     INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -156,12 +164,13 @@ def one_row_down(
     output, column = first + tl.arange(0, TILE_OUTPUTS), tl.arange(0, TILE_INPUTS)[None, None, :]
     expert = tl.load(chosen + place, place < CHOSEN, -1).to(tl.int64)
     share = tl.load(shares + place, place < CHOSEN, 0.0)
-    rows = weight + (expert * OUTPUTS + tl.minimum(output, OUTPUTS - 1)[:, None, None]) * INPUTS
+    row = tl.ravel(tl.maximum(expert, 0) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)[:, None, None])
     sums = tl.zeros([TILE_OUTPUTS, CHOSEN_BLOCK, TILE_INPUTS], tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
         wanted = (expert >= 0) & (start + column < INPUTS)
         values = tl.load(x + place * INPUTS + start + column, wanted, 0.0) * share
-        sums += tl.load(rows + start + column, wanted, 0.0, eviction_policy="evict_first") * values
+        tile = load_tile(weight, scales, zeros, row, start, INPUTS, TILE_INPUTS, BITS, GROUP, "evict_first")
+        sums += tile.reshape(TILE_OUTPUTS, CHOSEN_BLOCK, TILE_INPUTS) * values
     result = tl.sum(tl.sum(sums, axis=2), axis=1)
     if ACCUMULATE:
         result += tl.load(out + output, output < OUTPUTS)

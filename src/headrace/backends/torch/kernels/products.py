@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from headrace.backends.torch.kernels.common import activate, await_inputs
+from headrace.backends.torch.kernels.weights import load_tile
+
+_ONCE = tl.constexpr("evict_first")
 
 
 @triton.jit
@@ -12,6 +15,8 @@ def one_row(
     norm_scale: tl.tensor | None,
     eps: float,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
     chosen: tl.tensor | None,
@@ -19,6 +24,8 @@ def one_row(
     INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -28,29 +35,30 @@ def one_row(
 
     With `chosen` experts, the grid's second axis runs over them, and each has a row of `out`.
     """
+    output, column = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.arange(0, TILE_INPUTS)
+    row = tl.minimum(output, OUTPUTS - 1)
     if chosen is not None:
         await_inputs(OVERLAP)
-        expert = tl.load(chosen + tl.program_id(1)).to(tl.int64)
+        expert = tl.load(chosen + tl.program_id(1))
         if expert < 0:
             return
-        weight, out = weight + expert * (2 * OUTPUTS * INPUTS), out + tl.program_id(1) * OUTPUTS
-    output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    column = tl.arange(0, TILE_INPUTS)
-    rows = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
+        row, out = row + expert * (2 * OUTPUTS), out + tl.program_id(1) * OUTPUTS
     # The first weights are on their way while the previous kernel finishes.
-    first = _weights(rows, column, INPUTS, TILE_INPUTS)
+    first = load_tile(weight, scales, zeros, row, 0, INPUTS, TILE_INPUTS, BITS, GROUP, _ONCE)
     first_ups = first
     if GATED:
-        first_ups = _weights(rows + OUTPUTS * INPUTS, column, INPUTS, TILE_INPUTS)
+        first_ups = load_tile(weight, scales, zeros, row + OUTPUTS, 0, INPUTS, TILE_INPUTS, BITS, GROUP, _ONCE)
     await_inputs(OVERLAP)
     values, squares = _inputs(x, norm_scale, column, INPUTS)
-    sums, ups = first.to(tl.float32) * values, first_ups.to(tl.float32) * values
+    sums, ups = _terms(first, values, BITS), _terms(first_ups, values, BITS)
     for start in range(TILE_INPUTS, INPUTS, TILE_INPUTS):
         values, more_squares = _inputs(x, norm_scale, start + column, INPUTS)
         squares += more_squares
-        sums += _weights(rows, start + column, INPUTS, TILE_INPUTS).to(tl.float32) * values
+        tile = load_tile(weight, scales, zeros, row, start, INPUTS, TILE_INPUTS, BITS, GROUP, _ONCE)
+        sums += _terms(tile, values, BITS)
         if GATED:
-            ups += _weights(rows + OUTPUTS * INPUTS, start + column, INPUTS, TILE_INPUTS).to(tl.float32) * values
+            tile = load_tile(weight, scales, zeros, row + OUTPUTS, start, INPUTS, TILE_INPUTS, BITS, GROUP, _ONCE)
+            ups += _terms(tile, values, BITS)
     result, up = tl.sum(sums, axis=1), tl.sum(ups, axis=1)
     if norm_scale is not None:
         factor = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
@@ -63,6 +71,8 @@ def few_rows(
     x: tl.tensor,
     count: int,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
     ROWS: tl.constexpr,
@@ -70,6 +80,8 @@ def few_rows(
     INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -77,28 +89,29 @@ def few_rows(
 ) -> None:
     await_inputs(OVERLAP)
     output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    row, column = tl.arange(0, ROWS), tl.arange(0, TILE_INPUTS)
-    rows = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
-    inputs = x + tl.minimum(row, count - 1)[:, None] * INPUTS
+    row, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, TILE_INPUTS)
+    own, inputs = tl.minimum(output, OUTPUTS - 1), x + tl.minimum(row, count - 1)[:, None] * INPUTS
     sums, ups = tl.zeros([TILE_OUTPUTS, ROWS], tl.float32), tl.zeros([TILE_OUTPUTS, ROWS], tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
         at = start + column
         values = tl.trans(tl.load(inputs + at[None, :], at[None, :] < INPUTS, 0.0))
-        sums = tl.dot(_weights(rows, at, INPUTS, TILE_INPUTS), values, sums, input_precision="ieee")
+        tile = load_tile(weight, scales, zeros, own, start, INPUTS, TILE_INPUTS, BITS, GROUP, _ONCE)
+        sums = tl.dot(tile.to(values.dtype), values, sums, input_precision="ieee")
         if GATED:
-            ups = tl.dot(
-                _weights(rows + OUTPUTS * INPUTS, at, INPUTS, TILE_INPUTS), values, ups, input_precision="ieee"
-            )
+            tile = load_tile(weight, scales, zeros, own + OUTPUTS, start, INPUTS, TILE_INPUTS, BITS, GROUP, _ONCE)
+            ups = tl.dot(tile.to(values.dtype), values, ups, input_precision="ieee")
     inside = (output < OUTPUTS)[:, None] & (row < count)[None, :]
-    target = out + row[None, :] * OUTPUTS + output[:, None]
+    target = out + row.to(tl.int64)[None, :] * OUTPUTS + output[:, None]
     _finish(sums, ups, bias, output[:, None], target, inside, OUTPUTS, GATED, GELU, ACCUMULATE)
 
 
 @triton.jit
-def _weights(rows: tl.tensor, column: tl.tensor, INPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr) -> tl.tensor:
-    if INPUTS % TILE_INPUTS == 0:
-        return tl.load(rows + column[None, :], eviction_policy="evict_first")
-    return tl.load(rows + column[None, :], column[None, :] < INPUTS, 0.0, eviction_policy="evict_first")
+def _terms(tile: tl.tensor, values: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """A thread holds many codes for each load, so it adds those up at once to spare its registers."""
+    terms = tile.to(tl.float32) * values
+    if BITS > 0:
+        terms = tl.sum(terms.reshape(tile.shape[0], tile.shape[1] // 16, 16), axis=2)
+    return terms
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headrace.backends.torch.kernels.common import activate, await_inputs
+from headrace.backends.torch.kernels.common import activate, await_inputs, narrow
 
 
 @triton.jit
@@ -84,10 +84,10 @@ def rotate_and_store(
     tl.store(source + HALF, high, (row < GROUP) & is_channel)
 
     target = pool + (slot * KV_HEADS + kv_head) * (2 * DIM) + channel
-    tl.store(target, low, kept)
-    tl.store(target + HALF, high, kept)
-    tl.store(target + DIM, low_value, kept)
-    tl.store(target + DIM + HALF, high_value, kept)
+    tl.store(target, narrow(low, pool.dtype.element_ty), kept)
+    tl.store(target + HALF, narrow(high, pool.dtype.element_ty), kept)
+    tl.store(target + DIM, narrow(low_value, pool.dtype.element_ty), kept)
+    tl.store(target + DIM + HALF, narrow(high_value, pool.dtype.element_ty), kept)
 
 
 @triton.jit
