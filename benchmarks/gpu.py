@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -39,14 +40,20 @@ class Work(NamedTuple):
     requests: int
     input_len: int
     output_len: int
-    target: int  # output tokens a second on an H100 SXM
+    target: int  # output tokens a second on an H100 SXM, or 0 for a figure that others are compared with
+    flags: tuple[tuple[str, str], ...] = ()
 
 
+INT4, FP8 = (("quantization", "int4"),), (("quantization", "fp8"), ("kv_cache_dtype", "fp8"))
 WORK = {
     "one-stream": Work(1, 128, 512, 185),
     "128/128": Work(4096, 128, 128, 16_500),
     "1000/1000": Work(700, 1000, 1000, 7600),
     "2048/128": Work(400, 2048, 128, 1900),
+    "32-streams": Work(32, 16, 512, 0),
+    "int4-one-stream": Work(1, 128, 512, 330, INT4),
+    "int4-32-streams": Work(32, 16, 512, 0, INT4),
+    "fp8-128/128": Work(4096, 128, 128, 29_000, FP8),
 }
 
 
@@ -79,7 +86,7 @@ def measure(engine: headrace.Engine, name: str, work: Work) -> None:
     preempted = sum(reply["meta_info"]["num_retractions"] for reply in replies)
     idle = f"{100 - statistics.mean(busy):.1f}%" if busy else "unmeasured"
     print(
-        f"{name:10} {rate:8.0f} tok/s (target {work.target}); device idle {idle}; {preempted} preemptions", flush=True
+        f"{name:15} {rate:8.0f} tok/s (target {work.target}); device idle {idle}; {preempted} preemptions", flush=True
     )
 
 
@@ -90,9 +97,7 @@ def run_the_worst_request(engine: headrace.Engine) -> None:
     prompts = [[7] * (info["context_length"] - 1), *([token] * 16 for token in range(others))]
     params = [{"max_new_tokens": 1}, *[{"max_new_tokens": 32, "ignore_eos": True, "top_p": 0.9}] * others]
     engine.generate(input_ids=prompts, sampling_params=params, return_logprob=True, logprob_start_len=0)
-    print(
-        f"worst      {len(prompts[0])} scored tokens beside {others} requests, in {info['max_total_num_tokens']} of KV"
-    )
+    print(f"worst: {len(prompts[0])} scored tokens beside {others} requests, in {info['max_total_num_tokens']} of KV")
 
 
 def main() -> None:
@@ -101,8 +106,11 @@ def main() -> None:
     parser.add_argument("--only", default=",".join([*WORK, "worst"]), help="comma-separated names of work")
     parser.add_argument("--flags", type=json.loads, default={}, help="further options of Engine, as JSON")
     args = parser.parse_args()
-    tests = [sys.executable, "-m", "pytest", "--gpu", "-q", "tests/accelerator"]
+    tests = [sys.executable, "-m", "pytest", "--gpu", "-q", "-n", "0", "tests/accelerator"]
     status = 0 if args.no_tests else subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode
+    chosen = defaultdict(list)  # by the flags that they need
+    for name in args.only.split(","):
+        chosen[WORK[name].flags if name in WORK else ()].append(name)
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
@@ -117,8 +125,12 @@ def main() -> None:
         with headrace.Engine(folder, **flags) as engine:
             engine.generate(input_ids=[1], sampling_params={"max_new_tokens": 1})
             print(f"warm start {time.perf_counter() - began:.1f} s (target {WARM_START_SECONDS})", flush=True)
-            for name in args.only.split(","):
+            for name in chosen.pop((), []):
                 measure(engine, name, WORK[name]) if name in WORK else run_the_worst_request(engine)
+        for own, names in chosen.items():
+            with headrace.Engine(folder, **flags | dict(own)) as engine:
+                for name in names:
+                    measure(engine, name, WORK[name])
     sys.exit(status)
 
 

@@ -22,7 +22,15 @@ from headrace.checkpoint.hub import fetch_settings
 from headrace.options import Options
 from headrace.text.tokenizer import Tokenizer
 from headrace.worker import set_up
-from tests.support.checkpoints import PROSE, SMOL, load_reference, reference_logprobs, save_model, save_tokenizer
+from tests.support.checkpoints import (
+    PROSE,
+    SMOL,
+    edit_json,
+    load_reference,
+    reference_logprobs,
+    save_model,
+    save_tokenizer,
+)
 from tests.support.families import GEMMA, LLAMA3, PROMPT, QWEN_MOE, SHORT, all_logprobs
 from tests.support.gguf_files import STEPS, quantise, save_gguf, save_mixed_gguf
 
@@ -129,6 +137,8 @@ def tokenizers(request, split, tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("bytes"), vocab_size=49_152, hidden_size=48)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(f"{snapshot_download(SMOL, allow_patterns='tokenizer*')}/{file}", folder)
+    # The class that it names would leave out tokenizer.json's split at digits.
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     return Tokenizer(save_gguf(folder, folder / "model.gguf")), Tokenizer(folder)
 
 

@@ -13,9 +13,13 @@ from tests.support.servers import HEADRACE
 
 @pytest.mark.parametrize("isa", [isa.name for isa in supported_isas() if isa != active_isa()])
 def test_numerics_hold_on_each_other_instruction_set(isa):
-    files = ["tests/test_models.py", "tests/test_same_bits.py", "tests/test_sampling.py"]
-    chosen = "(odd-sizes or gemma3 or tree or llama-bf16 or race) and not torch"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
+    files = [f"tests/test_{name}.py" for name in ("models", "same_bits", "sampling", "quantised", "gguf")]
+    chosen = "gptq-v2-8-bits and transformers"
+    if isa in ("avx2", "generic"):  # the others differ from these and the fastest in their integer products alone
+        chosen += " or (odd-sizes or gemma3 or tree or llama-bf16 or race) and not torch"
+    if isa == "avx2":
+        chosen += " or many_types and auto or fp8-by-rows and transformers"
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "0", "-p", "no:cacheprovider", *files, "-k", chosen]
     run = subprocess.run(
         command, cwd=Path(__file__).parent.parent, env=os.environ | {OVERRIDE: isa}, capture_output=True, text=True
     )

@@ -148,7 +148,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
     for prompt in (first, second, first, third):
         driver.run(Submit(0, prompt, 0))
     cache = driver.core.scheduler.cache
-    assert [len(cache.match("", np.array(prompt, np.int32))) for prompt in (first, second, third)] == [8, 4, 8]
+    assert [len(cache.match(("", None), np.array(prompt, np.int32))) for prompt in (first, second, third)] == [8, 4, 8]
 
 
 def test_preempted_requests_finish_unchanged():

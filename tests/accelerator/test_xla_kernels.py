@@ -59,7 +59,7 @@ def test_attention_on_any_mix_of_spans(kernels, shape, spans, seed):
     qkv = generator.standard_normal((PADDED, (spec.query_heads + 2 * spec.kv_heads) * spec.head_dim), np.float32)
 
     # The twin's pages are an eighth of the size.
-    plain, parts = PlainOps(shard_of(spec), torch.device("cpu")), PAGE_SIZE // 16
+    plain, parts = PlainOps(shard_of(spec), torch.device("cpu"), torch.float32), PAGE_SIZE // 16
     table = (step.page_table[:, :, None] * parts + np.arange(parts)).reshape(len(spans), -1)
     staged = plain.stage(dataclasses.replace(step, page_table=table))
     wanted, wanted_pool = plain.attention(torch.tensor(qkv[:tokens]), torch.tensor(pool), staged, spec)

@@ -56,8 +56,8 @@ class Adapters:
         if loaded := self._loaded.get(name):
             return loaded.key
         names = list(self._loaded)
-        others = f"These are: {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else "None is"
-        raise InputError(f"No adapter named {name!r:.100} is loaded. {others}.", "lora_path")
+        others = f"These are: {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else "See --lora-paths"
+        raise InputError(f"No adapter named {name!r:.100} is loaded for lora_path or model. {others}.", "lora_path")
 
     def named_by(self, model: str | None) -> str | None:
         """In the `model` of OpenAI's routes, ADAPTER or BASE:ADAPTER. Any other name means the model itself."""

@@ -40,7 +40,8 @@ class Footprint:
             weights=sum(weight_bytes(weight, shard, itemsize, multiple) for weight in weights),
             page=heads * runtime.page_size * 2 * head * (1 if options.has_8_bit_kv else itemsize),
             reserve=runtime.reserve_bytes + slots + expanded * itemsize * runtime.expanded_copies,
-            step_token=(width + room.slots * room.rank * 3) * (runtime.activation_bytes or itemsize),
+            step_token=(width + bool(room.slots) * max(3 * room.slots * room.rank, widest))
+            * (runtime.activation_bytes or itemsize),
             logit_row=copies * (config.hidden_size if model.embeds else config.vocab_size) * 4,
         )
 

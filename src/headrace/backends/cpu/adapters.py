@@ -52,9 +52,7 @@ class Slots:
                 ranks = slice(start * HALF, start * HALF + len(pair[0]))
                 down[ranks, :inputs], up[own, ranks], is_reached[own // HALF, start:end] = *pair, True
         reaches = np.zeros(halves, REACH)
-        for half_field, values in (("count", counts := is_reached.sum(axis=1)), ("block", counts.cumsum() - counts)):
-            reaches[half_field] = values
-        reaches["first"] = (is_reached.cumsum(axis=1) == 0).sum(axis=1)
+        reaches["first"], reaches["count"] = (is_reached.cumsum(axis=1) == 0).sum(axis=1), is_reached.sum(axis=1)
         blocks = up.reshape(halves, HALF, starts[-1], HALF).swapaxes(1, 2)[is_reached]
         return _as_half_panels(down.reshape(starts[-1], HALF, padded(inputs))), _as_half_panels(blocks), reaches
 

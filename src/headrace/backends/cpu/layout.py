@@ -44,8 +44,8 @@ PIECE = np.dtype([(name, np.int64) for name in ("first_sweep", "end_sweep", "par
 GROUP = np.dtype([(name, np.int64) for name in ("expert", "first_row", "end_row")])
 # One matrix's share of the adapter in a slot: three addresses, and the half panels of its first factor.
 ADAPTER = np.dtype([(name, np.int64) for name in ("down", "up", "reaches", "panels")])
-# The blocks of the second factor that a half panel of outputs has, and the first of the ranks' half panels for them.
-REACH = np.dtype([(name, np.int32) for name in ("block", "count", "first")])
+# The half panels of ranks that a half panel of outputs reads, each with the next block of the second factor.
+REACH = np.dtype([(name, np.int16) for name in ("first", "count")])
 # One kernel call of a program. It has ceil(*rows / grain) * across items, which threads claim one at a time.
 CALL = np.dtype([(name, np.int64) for name in ("function", "arguments", "rows", "grain", "across")])
 # The words through which a team's threads meet. Each has a cache line to itself, as do the counters of each call.

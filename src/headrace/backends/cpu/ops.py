@@ -36,7 +36,7 @@ class CpuOps:
     def __init__(self, dtype: np.dtype[Any], threads: int, step: StepInputs | None = None) -> None:
         self.recording = Recording()
         self._operand, self._threads = layout.operand_dtype(dtype), threads
-        self._product = Products(self.recording, dtype, step)
+        self._product = Products(self.recording, dtype, threads, step)
         self._angles: dict[Rope, Tensor] = {}
         self._attention_work: dict[Attention, tuple[dict[str, Argument], dict[str, Argument]]] = {}
         self._pairs: dict[Routing, tuple[NDArray[Any], ...]] = {}

@@ -1,7 +1,7 @@
 """Recording one matrix product: its input's rounding if the matrix is quantised, its adapters, and then itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.inputs import StepInputs
+from headrace.backends.cpu.isa import active_isa
 from headrace.backends.cpu.layout import HALF, PANEL, padded
-from headrace.backends.cpu.program import Argument, Call, Fixed
+from headrace.backends.cpu.program import Argument, Call, Fixed, counter
 from headrace.backends.cpu.recording import Recording, Tensor
 from headrace.backends.cpu.weights import Matrix
 from headrace.models.ops import Activation
@@ -18,14 +19,16 @@ from headrace.models.ops import Activation
 GROUP_ROWS = 192  # of a product's item: enough to hide the fetching of a panel, few enough to stay in the cache
 _LARGEST_BLOCK = 64  # of inputs that share a scale; more would cost over 1% in perplexity
 _UNUSED = np.zeros(1, np.float32)
-_NO_GROUPS = np.zeros(1, layout.GROUP)
+_NO_GROUPS, _NO_ROWS = np.zeros(1, layout.GROUP), counter()
 
 
 @dataclass
 class Products:
     recording: Recording
     dtype: np.dtype[Any]  # in float32, the inputs of integer weights are not rounded
+    threads: int
     step: StepInputs | None
+    _ranks: dict[int, NDArray[Any]] = field(default_factory=dict)
 
     def __call__(
         self,
@@ -42,7 +45,7 @@ class Products:
         group = coding.group if coding and coding.group else weight.inputs
         block = math.gcd(group, weight.inputs, _LARGEST_BLOCK) if coding and not coding.is_float else None
         # These hold their buffers until the product is recorded.
-        ranks, (x, stats) = self._shrunk(h, weight), self._prepared(h, weight, block, groups)
+        gains, (x, stats) = self._gains(h, weight), self._prepared(h, weight, block, groups)
         call = Call(
             "linear.linear",
             *(h.rows, GROUP_ROWS if groups is None else 1, panels),
@@ -62,11 +65,10 @@ class Products:
             scale_group=group,
             bias=_UNUSED if weight.bias is None else weight.bias,
             has_bias=weight.bias is not None,
-            adapters=weight.adapters,
-            row_adapters=self.step.adapters if ranks and self.step else None,
-            factor=np.zeros(1, self.dtype) if ranks else None,
-            ranks=ranks.data if ranks else None,
-            ranks_width=ranks.data.shape[1] if ranks else 0,
+            adapted_rows=self.step.adapted_count if gains and self.step else _NO_ROWS,
+            row_adapters=self.step.adapters if self.step else _UNUSED.view(np.int32),
+            gains=(gains or h).data,
+            gains_width=panels * PANEL,
             out=out.data,
             out_width=padded(out.width),
             gated=activation is not None,
@@ -102,11 +104,13 @@ class Products:
             self.recording.calls.append(Call("rounding.prepare", h.rows, 1, 1, rows=h.rows, grain=1, **arguments))
         return x, stats
 
-    def _shrunk(self, h: Tensor, weight: Matrix) -> Tensor | None:
+    def _gains(self, h: Tensor, weight: Matrix) -> Tensor | None:
         if weight.adapters is None:
             return None
         assert self.step
-        ranks = self.recording.like(h, weight.adapter_width, h.data.dtype)
+        gains, width = self.recording.like(h, len(weight.panels) * PANEL, h.data.dtype), padded(weight.adapter_width)
+        if width not in self._ranks:
+            self._ranks[width] = layout.zeros((self.threads, active_isa().tile_rows, width), h.data.dtype)
         arguments: dict[str, Argument] = {
             "rows": self.step.adapted_count,
             "row_adapters": self.step.adapters,
@@ -115,8 +119,10 @@ class Products:
             "x": h.data,
             "inputs": weight.inputs,
             "chunk_offsets": self.recording.chunk_offsets(weight.inputs, HALF * PANEL),
-            "out": ranks.data,
-            "out_width": ranks.data.shape[1],
+            "ranks": self._ranks[width],
+            "ranks_width": width,
+            "out": gains.data,
+            "out_width": gains.width,
         }
-        self.recording.calls.append(Call("adapters.shrink", self.step.adapted_count, 1, 1, **arguments))
-        return ranks
+        self.recording.calls.append(Call("adapters.adapt", self.step.adapted_count, 1, 1, **arguments))
+        return gains

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.backends.cpu.kernels.adapters import add_adapters
 from headrace.backends.cpu.kernels.integer_tile import integer_tile
 from headrace.backends.cpu.kernels.pointers import Pointer, either, kernel, stack
-from headrace.backends.cpu.kernels.tile import TILE, TILE_ROWS, operand_at, product
+from headrace.backends.cpu.kernels.tile import TILE, TILE_ROWS, fetch, operand_at, product
 from headrace.backends.cpu.kernels.vectors import LANES, Vector, fma, load, sigmoid, splat, squeeze, store
 from headrace.backends.cpu.layout import CHUNK, HALF, PANEL
 
@@ -33,11 +32,10 @@ class Linear(NamedTuple):
     scale_group: int
     bias: Pointer
     has_bias: int
-    adapters: Pointer  # [slots], or None, as are then the next three
+    adapted_rows: Pointer  # 0 if no row has an adapter
     row_adapters: Pointer
-    factor: Pointer  # of the adapters' type; not read
-    ranks: Pointer  # operand
-    ranks_width: int
+    gains: Pointer  # from the adapters, as an operand
+    gains_width: int
     out: Pointer  # an operand if gated, else plain
     out_width: int
     gated: int
@@ -69,8 +67,13 @@ def linear(item: int, thread: int, a: Linear) -> None:
         # One tile is bound by memory and just runs ahead of itself. Several share the fetching of the next panel.
         ahead = _PREFETCH_DISTANCE if tiles == 1 else size + size * (row - first) // (end - first)
         pace = -(-CHUNK * height // (end - first))
+        gains, adapted = a.gains + row * a.gains_width + panel * TILE, height if a.adapted_rows[0] else 0
+        for i in range(0, adapted * PANEL, LANES):
+            fetch(gains + i)
         _multiply(a.scales, a, _Tile(row, height, w, first_scale, sums, w + ahead, pace))
-        add_adapters(a, a.adapters, row, row + height, panel, sums)
+        for i in range(0, adapted * PANEL, LANES):
+            if a.row_adapters[row + i // PANEL] >= 0:
+                store(sums + i, load(sums + i) + load(gains + i))
         for i in range(height):
             low, high = (
                 fma(load(sums + i * PANEL), a.scale, low_bias),

@@ -78,6 +78,11 @@ def tile_of(width: int, depth: int) -> Any:
     return tile
 
 
+@intrinsic
+def fetch(_: Any, line: Any) -> Generated:
+    return types.void(line), lambda c, builder, s, args: prefetch(builder, args[0])
+
+
 def each_height(builder: ir.IRBuilder, rows: ir.Value, emit: Callable[[int], None]) -> None:
     done = builder.append_basic_block()
     heights = builder.switch(rows, done)
