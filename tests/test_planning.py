@@ -241,8 +241,8 @@ def test_tuning_keeps_the_fastest_step_and_later_starts_remember_it(tiny, tmp_pa
     with real_driver(tiny, warm_up_tuning_tries=1) as driver:
         assert (driver.capacity.prefill_tokens, tried) == (usual // 2, set())
 
-    for file in tmp_path.rglob("*.json"):
+    for file in tmp_path.rglob("measurements/*"):
         file.write_text('{"damaged')
     monkeypatch.setattr(CpuBackend, "forward", forward)
     with real_driver(tiny, warm_up_tuning_tries=1):
-        assert sum("damaged" not in file.read_text() for file in tmp_path.rglob("*.json")) == 2
+        assert sum("damaged" not in file.read_text() for file in tmp_path.rglob("measurements/*")) == 2

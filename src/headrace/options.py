@@ -30,6 +30,7 @@ Quantization = Literal[
     "w8a8_int8",
     "w8a8_fp8",
 ]
+Algorithm = Literal["AUTO", "NONE", "NGRAM", "EAGLE", "EAGLE3", "STANDALONE"]
 Projection = Literal["all", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 T = TypeVar("T")
 
@@ -93,6 +94,18 @@ class Options:
     """Compute every prompt from its start."""
     disable_jump_forward: Annotated[bool, Parameter(alias="--disable-regex-jump-forward")] = False
     """Give each token that a constraint forces a step of its own. The text is the same."""
+    speculative_algorithm: Annotated[Algorithm, Parameter(alias="--speculative-algo")] = "AUTO"
+    """AUTO needs no download. NGRAM is AUTO without a 4-bit copy of the model. No choice changes the output."""
+    speculative_draft_model_path: Annotated[
+        str | None, Parameter(alias=["--speculative-draft-model", "--speculative-draft"])
+    ] = None
+    """An EAGLE head, or a small model with the same vocabulary. Its files say which."""
+    speculative_num_steps: Annotated[int, msgspec.Meta(gt=0, lt=64)] | None = None
+    """The most passes of a draft model in a step, and the greatest depth of a tree of guesses."""
+    speculative_eagle_topk: Annotated[int, msgspec.Meta(gt=0, le=64)] | None = None
+    """The most nodes of a tree that a draft model reads in one pass, and the most guesses that it makes after each."""
+    speculative_num_draft_tokens: Annotated[int, msgspec.Meta(gt=1, le=64)] = 64
+    """The most tokens of one request that a step checks, its last known token included."""
     tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "mistral"] = "auto"
     """How the model writes function calls. `auto` reads it from the chat template."""
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "deepseek_r1"] = "auto"
@@ -135,6 +148,10 @@ class Options:
     """The least severe messages to print. By default info for a server, and otherwise warning."""
 
     @property
+    def drafts(self) -> bool:
+        return self.speculative_algorithm != "NONE" and not self.is_embedding
+
+    @property
     def has_8_bit_kv(self) -> bool:
         return self.kv_cache_dtype.startswith("fp8")
 
@@ -164,6 +181,8 @@ def checked(kind: type[T], values: dict[str, Any]) -> T:
     for name in values.keys() - set(names):
         close = difflib.get_close_matches(name, names, n=1)
         raise InputError(f"There is no option {name}." + (f" Did you mean {close[0]}?" if close else ""))
+    if isinstance(algorithm := values.get("speculative_algorithm", ()), str | None):  # None is SGLang's way to say it
+        values = values | {"speculative_algorithm": str(algorithm).upper()}
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:

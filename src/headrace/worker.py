@@ -20,10 +20,13 @@ from headrace.backends.choice import choose_rig
 from headrace.backends.mirror import IDLE_SECONDS
 from headrace.backends.opening import open_backend
 from headrace.backends.setup import Opened, Setup
+from headrace.checkpoint.draft import open_draft
 from headrace.checkpoint.folder import read_config
 from headrace.checkpoint.source import open_source
 from headrace.checkpoint.tensors import BFLOAT16, dtype_named
+from headrace.drafts.opening import open_drafter
 from headrace.engine.core import Core
+from headrace.engine.guessing import Drafter
 from headrace.engine.messages import Abort, DropAdapter, Inspect, Output, Outputs, Submit, Vocabulary
 from headrace.errors import EngineError, InputError
 from headrace.grammar.gate import Gate
@@ -54,7 +57,9 @@ def set_up(options: Options, folder: Path, placement: Placement = ALONE, **callb
     dtype = source.dtype if options.dtype == "auto" else dtype_named(options.dtype)
     if options.kv_cache_dtype in ("bf16", "bfloat16") and dtype != BFLOAT16:
         raise InputError(f"--kv-cache-dtype {options.kv_cache_dtype} needs --dtype bfloat16, and this runs in {dtype}.")
-    setup = Setup(options, placement, model, source, dtype, **callbacks)
+    path = options.speculative_draft_model_path
+    draft = open_draft(Path(path), model, dtype, options) if path else None
+    setup = Setup(options, placement, model, source, dtype, draft, **callbacks)
     model.table.map(setup.shard(0).coding)  # every rank refuses a cut that cannot be made, before any waits for another
     return setup
 
@@ -121,22 +126,23 @@ def _run(peer: _Peer) -> None:
         start.options, Path(start.folder), start.placement, give_up=peer.give_up, await_quiet=lambda: peer.expect(Quiet)
     )
     with contextlib.closing(opened.backend):
+        drafter = open_drafter(opened)
         peer.send(Ready(opened.capacity, opened.facts))
         if opened.ranks and start.placement.process:
             opened.ranks.follow()
             peer.send(Dismissed())
             return
         with contextlib.suppress(EOFError):
-            _lead(opened, peer)
+            _lead(opened, drafter, peer)
         if opened.ranks:
             opened.ranks.dismiss()
 
 
-def _lead(opened: Opened, peer: _Peer) -> None:
+def _lead(opened: Opened, drafter: Drafter | None, peer: _Peer) -> None:
     def send(outputs: list[Output]) -> None:
         peer.send(Outputs(outputs))
 
-    core = Core(opened.backend, opened.capacity, send)
+    core = Core(opened.backend, opened.capacity, send, drafter)
     with contextlib.closing(Gate(core, send)) as gate:
         while True:
             if not core.busy:
@@ -157,7 +163,7 @@ def _lead(opened: Opened, peer: _Peer) -> None:
                         del core.scheduler.adapters.library[message.key]
                     case Inspect():
                         if message.flush_cache:
-                            core.scheduler.cache.flush()
+                            core.flush()
                         peer.send(core.state())
             if gate.waiting:
                 gate.let_through()

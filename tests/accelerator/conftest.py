@@ -28,4 +28,4 @@ def on_the_cpu_back_end(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_timing_of_interpreters(monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(Trials, "costs", lambda *_: StepCosts([], [], 0.0))
+        monkeypatch.setattr(Trials, "costs", lambda *_: StepCosts([1, 64], [1.0, 1.1], 0.0, 0.0))

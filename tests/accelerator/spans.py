@@ -10,7 +10,7 @@ from headrace.engine.messages import Submit
 from headrace.engine.request import Request, Rows
 from headrace.models.ops import Attention
 from headrace.models.rope import read_rope
-from tests.support.cores import random_tree
+from tests.support.cores import as_trees, random_tree
 
 
 def attention_spec(query_heads=4, kv_heads=2, head_dim=32, window=None, cap=None, temperature_length=None):
@@ -29,7 +29,9 @@ def scattered_step(spans, seed, capacity):
     trees = {
         span: random_tree(generator, 1, guesses, [0] * 63) for span, (_, _, guesses) in enumerate(spans) if guesses
     }
-    step = pack(state, np.arange(len(spans)), np.array([known for _, known, _ in spans], np.int32), trees).step
+    step = pack(
+        state, np.arange(len(spans)), np.array([known for _, known, _ in spans], np.int32), as_trees(trees)
+    ).step
     written = [state.slots(row, np.arange(cached)) for row, (cached, _, _) in enumerate(spans)]
     return step, np.concatenate(written)
 

@@ -120,7 +120,7 @@ def test_the_plain_ops_have_transformers_gradients(tmp_path):
     first.weight.requires_grad_()
     state, ops = Rows(1, 16, 16), PlainOps(shard, DEVICE, torch.float32)
     state.seat(Request(Submit(0, ids, 0)), [0], 0)
-    step = ops.stage(pack(state, np.array([0]), np.array([16], np.int32), {}).step)
+    step = ops.stage(pack(state, np.array([0]), np.array([16], np.int32)).step)
     kv = [torch.zeros((16, 2, 2, 32), device=DEVICE) for _ in model.attentions]
     logits = model.head(ops, weights, model.forward(ops, weights, kv, step)[0])
     torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:], device=DEVICE)).backward()

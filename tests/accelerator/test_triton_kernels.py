@@ -28,7 +28,9 @@ EXAMPLES = 4 if ON_GPU else 1  # times as many; failures are not shrunk, which t
 
 
 def both_ops(spec, dtype, processors=4):
-    shard = Shard(SimpleNamespace(vocab_size=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads))
+    shard = Shard(
+        SimpleNamespace(vocab_size=10, logit_count=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads)
+    )
     card = Card.of(DEVICE) if ON_GPU else Card(processors)
     return PlainOps(shard, DEVICE, dtype), FusedOps(shard, DEVICE, card, spec, dtype, CAPACITY)
 

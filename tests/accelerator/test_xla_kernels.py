@@ -36,7 +36,9 @@ PADDED = 384
 
 
 def shard_of(spec):
-    return Shard(SimpleNamespace(vocab_size=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads))
+    return Shard(
+        SimpleNamespace(vocab_size=10, logit_count=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads)
+    )
 
 
 @cache

@@ -4,10 +4,12 @@ import contextlib
 import random
 import zlib
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from headrace.engine.batch import Tree
+from headrace.drafts.opening import open_drafter
+from headrace.engine.batch import Trees
 from headrace.engine.core import Core
 from headrace.engine.messages import Output
 from headrace.engine.scheduler import Capacity
@@ -19,10 +21,58 @@ from headrace.workshop.lockstep import leading
 FAKE_VOCAB = 4
 
 
+class Tree(NamedTuple):
+    """Guess i is node i + 1."""
+
+    tokens: list[int]
+    parents: list[int]
+
+    def paths(self):
+        """For each guess, the nodes from below the root down to itself."""
+        paths = [[]]
+        for node, parent in enumerate(self.parents, start=1):
+            paths.append([*paths[parent], node])
+        return paths[1:]
+
+
+def as_trees(by_span):
+    if not by_span:
+        return None
+    (tokens, parents), ancestors = np.zeros((2, len(by_span), 64), np.int32), np.zeros((len(by_span), 64), np.uint64)
+    for row, tree in enumerate(by_span.values()):
+        nodes = np.s_[row, 1 : len(tree.tokens) + 1]
+        tokens[nodes], parents[nodes] = tree
+        ancestors[nodes] = [sum(1 << node for node in (0, *path)) for path in tree.paths()]
+    counts = np.array([len(tree.tokens) for tree in by_span.values()])
+    return Trees(np.array(list(by_span)), counts, tokens, parents, ancestors)
+
+
+class Scripted:
+    """A drafter that has a function from a request's tokens to its tree, and no budget."""
+
+    top_guesses = 0
+
+    def __init__(self, tree_after):
+        self._tree_after = tree_after
+
+    def guess(self, occasion):
+        state, spare, trees = occasion.state, occasion.spare_tokens, {}
+        for span, row in enumerate(occasion.rows):
+            if state.computed[row] + occasion.counts[span] == (known := state.known[row]):
+                tokens, parents = self._tree_after(state.tokens[row, :known])
+                wanted = min(len(tokens), 63, spare, occasion.context_length - known)
+                if count := occasion.reserve(np.array([row]), np.array([wanted]))[0]:
+                    trees[span], spare = Tree(tokens[:count], parents[:count]), spare - count
+        return as_trees(trees)
+
+    def learn(self, *_):
+        pass
+
+
 class Driver:
     def __init__(self, backend, capacity, drafter=None):
         self.backend, self.capacity = backend, capacity
-        self.core = Core(backend, capacity, self._collect, drafter)
+        self.core = Core(backend, capacity, self._collect, Scripted(drafter) if callable(drafter) else drafter)
         self.results = defaultdict(lambda: Output(-1))
         self.finished = []
 
@@ -31,6 +81,8 @@ class Driver:
             result = self.results[output.id]
             assert result.finish is None, "nothing may follow a finish"
             result.embedding += output.embedding
+            result.origins += output.origins
+            result.guesses += output.guesses
             result.tokens += output.tokens
             result.scores += output.scores
             result.prompt_scores += output.prompt_scores
@@ -62,8 +114,11 @@ class Driver:
 
 @contextlib.contextmanager
 def real_driver(folder, drafter=None, **flags):
-    with leading(fetch_sources(Options(str(folder), **flags))) as opened:
-        yield Driver(opened.backend, opened.capacity, drafter)
+    """The engine's own drafter is there only if a flag asks for it."""
+    with leading(fetch_sources(Options(str(folder), **{"speculative_algorithm": "NONE"} | flags))) as opened:
+        driver = Driver(opened.backend, opened.capacity, drafter or open_drafter(opened))
+        driver.opened = opened
+        yield driver
 
 
 def fake_driver(drafter=None, **sizes):
@@ -91,7 +146,7 @@ def fake_choice(state, mask=-1):
 class ToyGuide:
     """No token follows itself, a 1 forces a run that depends on the length so far, and 20 tokens are complete."""
 
-    masks_are_slow, problem = True, None
+    mask_seconds, problem = 1.0, None
 
     def __init__(self):
         self.tokens, self.ending = [], None

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.group import Group
-from headrace.engine.step import Backend, Draws, Ints, Samples, Step
+from headrace.engine.step import Drafting, Draws, Ints, Samples, Step
 from headrace.models.adapters import Adapter
 
-Action = Literal["forward", "copy_kv", "seat_adapter", "answer", "stop"]
+Action = Literal["forward", "draft", "copy_kv", "seat_adapter", "answer", "stop"]
 
 IDLE_SECONDS = 1.0
 _decoder = msgspec.msgpack.Decoder(tuple[Action, list[tuple[str, list[int], bytearray]]])
@@ -23,7 +23,7 @@ _decoder = msgspec.msgpack.Decoder(tuple[Action, list[tuple[str, list[int], byte
 _Seating = tuple[int, Adapter | str, list[str]]
 
 
-class Rank(Backend, Protocol):
+class Rank(Drafting, Protocol):
     def finish(self) -> None:
         """In place of `sample`, on a rank other than 0."""
 
@@ -40,8 +40,12 @@ class Mirror:
         threading.Thread(target=self._watch, args=(patience_seconds, give_up), daemon=True).start()
 
     def forward(self, step: Step) -> None:
-        self._tell("forward", *(getattr(step, field.name) for field in dataclasses.fields(step)))
+        self._tell("forward", *_arrays(step))
         self._backend.forward(step)
+
+    def draft(self, step: Step) -> None:
+        self._tell("draft", *_arrays(step))
+        self._backend.draft(step)
 
     def sample(self, draws: Draws) -> Samples:
         return self._backend.sample(draws)
@@ -70,8 +74,8 @@ class Mirror:
             action, packed = _decoder.decode(self._group.broadcast())
             self._last_contact = time.monotonic()
             arrays = [np.frombuffer(data, dtype).reshape(shape) for dtype, shape, data in packed]
-            if action == "forward":
-                self._backend.forward(Step(*arrays))
+            if action in ("forward", "draft"):
+                getattr(self._backend, action)(Step(*arrays))
                 self._backend.finish()
             elif action == "copy_kv":
                 self._backend.copy_kv(*arrays)
@@ -108,3 +112,7 @@ class Mirror:
                     f"Rank {self._group.rank} has waited {patience_seconds:g} s for the others, so one is stuck or "
                     "cut off. If a step really takes that long, raise --watchdog-timeout."
                 )
+
+
+def _arrays(step: Step) -> list[NDArray[Any]]:
+    return [getattr(step, field.name) for field in dataclasses.fields(step)]

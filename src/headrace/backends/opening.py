@@ -5,14 +5,16 @@ import logging
 import time
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from headrace.backends.group import Alone, Group
 from headrace.backends.mirror import Mirror
+from headrace.backends.pair import Pair
 from headrace.backends.setup import Opened, Rig, Setup
+from headrace.checkpoint.draft import four_bit_copy
 from headrace.engine.scheduler import Capacity
-from headrace.engine.step import Backend
 from headrace.errors import EngineError, InputError
 from headrace.options import Options
 from headrace.plan.hardware import Device, Rates, listed_rates, measure_rates
@@ -47,35 +49,30 @@ def measurement_key(setup: Setup, rig: Rig) -> tuple[object, ...]:
     return repr(setup.model.config), setup.numerics, rig.facts, setup.options.tp_size, setup.options.ep_size
 
 
+def _tuning_key(setup: Setup, rig: Rig) -> tuple[object, ...]:
+    return measurement_key(dataclasses.replace(setup, draft=None), rig)
+
+
 def planner_for(setup: Setup, rig: Rig, device: Device) -> Planner:
-    tuned = recall(("prefill", measurement_key(setup, rig)), int) if setup.options.tuning_tries == 1 else None
-    return Planner(setup.model, setup.dtype.itemsize, device, tuned if tuned and tuned > 0 else None)
+    tuned = recall(("prefill", _tuning_key(setup, rig)), int) if setup.options.tuning_tries == 1 else None
+    return Planner(
+        setup.model,
+        setup.dtype.itemsize,
+        device,
+        tuned if tuned and tuned > 0 else None,
+        setup.draft and setup.draft.model,
+    )
 
 
 def open_backend(setup: Setup, rig: Rig) -> Opened:
     options, lap = setup.options, _stopwatch()
-    group = rig.join() if setup.placement.processes > 1 else Alone()
-    alike = (
-        setup.model.config,
-        setup.numerics,
-        options.load_format,
-        options.ep_size,
-        rig.facts.kernels,
-        rig.facts.cuda_graphs,
-    )
-    if len(set(group.gather([zlib.crc32(repr(alike).encode())]))) > 1:
-        group.leave()
-        raise InputError("The machines were started with different models or flags. Only --node-rank may differ.")
+    group = _join(setup, rig)
     memory_bytes, free_bytes = (min(group.gather([size])) for size in rig.memory())
     planner = planner_for(setup, rig, survey(setup, rig, memory_bytes, free_bytes)) if group.rank == 0 else None
     codings = sorted({str(weight.coding) for weight in setup.model.table.distinct() if weight.coding})
-    say = log.info if planner else log.debug
+    say, held_as = log.info if planner else log.debug, " and ".join([*codings, str(setup.dtype)])
     say(
-        "Loading %s in %s (%s back end, %s kernels).",
-        options.model_path,
-        " and ".join([*codings, str(setup.dtype)]),
-        rig.facts.backend,
-        rig.facts.kernels,
+        "Loading %s in %s (%s back end, %s kernels).", options.model_path, held_as, rig.facts.backend, rig.facts.kernels
     )
     decision, capacity = _agree(group, planner, options)
     say("%s", describe(decision.plan))
@@ -83,15 +80,18 @@ def open_backend(setup: Setup, rig: Rig) -> Opened:
         log.warning(
             "Serving a context of %d tokens, %s.", capacity.context_length, decision.plan.reasons["context_length"]
         )
+    if decision.plan.drafts_with_a_copy:
+        setup = dataclasses.replace(setup, draft=four_bit_copy(setup.model))
+        planner = planner and planner_for(setup, rig, planner.device)
     phases = {"planning": lap()}
 
-    weights_bytes = group.gather(rig.load())
+    rigs = [rig, rig.for_draft(setup.of_the_draft())] if setup.draft else [rig]
+    weights_bytes = group.gather(_load(setup, rigs))
     _check_weights(weights_bytes, decision.plan)
     phases["weights"] = lap()
     for builds_left in reversed(range(_MOST_BUILDS)):
-        built = rig.build(capacity)
-        peak_bytes = max(group.gather([rig.peak_bytes(built)]))
-        if peak_bytes <= free_bytes:
+        built, peak_bytes = _build(setup, rigs, capacity)
+        if (peak_bytes := max(group.gather([peak_bytes]))) <= free_bytes:
             break
         built.close()
         if not builds_left:
@@ -105,22 +105,67 @@ def open_backend(setup: Setup, rig: Rig) -> Opened:
     say("Each device holds %s of weights, %s of KV cache and at most %s more, of its %s.", *sizes)
 
     mirror = Mirror(built, group, options.watchdog_timeout, setup.give_up) if group.ranks > 1 else None
-    backend: Backend = mirror or built
     facts = rig.facts._asdict() | {"dtype": str(setup.dtype), "weights_bytes_per_device": weights_bytes}
     facts |= {"kv_cache_bytes": decision.plan.per_device.kv_cache_bytes, "quantised_as": codings}
+    opened = Opened(setup, mirror or built, capacity, facts, mirror)
     if planner:  # the other ranks are following by now
-        trials, key = Trials(backend, capacity, setup.model.config.vocab_size), measurement_key(setup, rig)
-        costs = recall(("costs", key), StepCosts)
-        if decision.tries or not costs:
-            setup.await_quiet()
-        capacity = _tune(trials, decision, key) if decision.tries else capacity
-        token_bytes = decision.plan.per_device.kv_cache_bytes / decision.plan.max_total_tokens
-        context = max(int(held[0] / token_bytes) // 4, 256)
-        costs = costs or remember(("costs", key), trials.costs(context))
-        facts |= msgspec.to_builtins({"plan": decision.plan, "step_costs": costs})
+        opened = _measured(opened, rig, decision)
         phases["measuring"] = lap()
     say("Start-up: %s.", ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phases.items()))
-    return Opened(backend, capacity, facts, mirror)
+    return opened
+
+
+def _join(setup: Setup, rig: Rig) -> Group:
+    group, options = rig.join() if setup.placement.processes > 1 else Alone(), setup.options
+    alike = (
+        setup.model.config,
+        setup.numerics,
+        options.load_format,
+        options.ep_size,
+        rig.facts.kernels,
+        rig.facts.cuda_graphs,
+    )
+    if len(set(group.gather([zlib.crc32(repr(alike).encode())]))) > 1:
+        group.leave()
+        raise InputError("The machines were started with different models or flags. Only --node-rank may differ.")
+    return group
+
+
+def _load(setup: Setup, rigs: list[Rig]) -> list[int]:
+    sizes = [sum(own) for own in zip(*(rig.load() for rig in rigs), strict=True)]
+    if setup.draft:
+        for model, own, other in zip((setup.model, setup.draft.model), rigs, rigs[::-1], strict=True):
+            own.weights.outer.update({name: other.weights.outer[name] for name in model.borrowed})
+    return sizes
+
+
+def _build(setup: Setup, rigs: list[Rig], capacity: Capacity) -> tuple[Any, int]:
+    """A warm back end, and its peak of memory."""
+    main = rigs[0].build(capacity)
+    if not setup.draft:
+        return main, rigs[0].peak_bytes([main])
+    second = rigs[1].build(dataclasses.replace(capacity, adapter_slots=0), beside=main)
+    return Pair(main, second, setup.draft.model, capacity.page_size), rigs[0].peak_bytes([main, second])
+
+
+def _measured(opened: Opened, rig: Rig, decision: _Decision) -> Opened:
+    setup, plan, key = opened.setup, decision.plan, measurement_key(opened.setup, rig)
+    trials = Trials(opened.backend, opened.capacity, setup.model.config.vocab_size)
+    context = max(int(plan.per_device.weights_bytes * plan.max_total_tokens / plan.per_device.kv_cache_bytes) // 4, 256)
+
+    def costs_of(name: str, trials: Trials) -> StepCosts:
+        if not (costs := recall((name, key), StepCosts)):
+            setup.await_quiet()
+        return costs or remember((name, key), trials.costs(context))
+
+    if decision.tries:
+        setup.await_quiet()
+        opened = dataclasses.replace(opened, capacity=_tune(trials, decision, _tuning_key(setup, rig)))
+    costs, draft_costs = costs_of("costs", trials), None
+    if setup.draft:
+        draft_costs = costs_of("draft", dataclasses.replace(trials, on_draft=True))
+    opened.facts.update(msgspec.to_builtins({"plan": plan, "step_costs": costs, "draft_step_costs": draft_costs}))
+    return dataclasses.replace(opened, costs=costs, draft_costs=draft_costs)
 
 
 def _agree(group: Group, planner: Planner | None, options: Options) -> tuple[_Decision, Capacity]:

@@ -11,6 +11,7 @@ from headrace.errors import InputError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 OLDER_GPTQ_CONFIG = "quantize_config.json"
+PICKLED = "pytorch_model.bin"  # read only of EAGLE heads, most of which have nothing else
 GROK_TOKENIZER = "tokenizer.tok.json"
 RANK_FILES = "pytorch_model-*-TP-*.safetensors"  # Grok-2's, which have no index
 _FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[^/]*$")]  # so that an index cannot point outside its folder

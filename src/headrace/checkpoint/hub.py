@@ -9,7 +9,14 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
 from headrace.checkpoint import peft, pooling
-from headrace.checkpoint.folder import GROK_TOKENIZER, OLDER_GPTQ_CONFIG, RANK_FILES, WEIGHT_INDEX, weight_files
+from headrace.checkpoint.folder import (
+    GROK_TOKENIZER,
+    OLDER_GPTQ_CONFIG,
+    PICKLED,
+    RANK_FILES,
+    WEIGHT_INDEX,
+    weight_files,
+)
 from headrace.errors import InputError
 
 _SETTINGS = ["config.json", "generation_config.json", OLDER_GPTQ_CONFIG, WEIGHT_INDEX, *pooling.FILES]
@@ -60,6 +67,14 @@ def fetch_weights(name: str, folder: Path) -> None:
 
 def fetch_adapter(name: str) -> Path:
     return _fetch(name, list(peft.FILES), lambda folder: all((folder / file).exists() for file in peft.FILES))
+
+
+def fetch_draft(name: str, with_weights: bool) -> Path:
+    folder = fetch_settings(name, with_tokenizer=False)
+    if with_weights and folder.is_dir() and not (folder / PICKLED).exists():
+        fetch_weights(name, folder)
+        _fetch(name, [PICKLED], lambda _: weight_files(folder)[0].exists(), revision=folder.name)
+    return folder
 
 
 def _fetch_gguf(repository: str, tag: str) -> Path:

@@ -29,8 +29,8 @@ def by_kind(layers: Coding, vocabulary: Coding | None) -> Callable[[Stored], Cod
 
 
 class Quantising(TensorSource):
-    def __init__(self, source: TensorSource, recipe: str) -> None:
-        self.dtype, self._source, self._coding_of = source.dtype, source, by_kind(*RECIPES[recipe])
+    def __init__(self, source: TensorSource, coding_of: Callable[[Stored], Coding | None]) -> None:
+        self.dtype, self._source, self._coding_of = source.dtype, source, coding_of
 
     def coding(self, matrix: Stored) -> Coding | None:
         return self._coding_of(matrix)

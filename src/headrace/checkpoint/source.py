@@ -45,8 +45,8 @@ def open_source(path: Path, config: dict[str, Any], model: Model, options: Optio
     if options.load_format == "dummy":
         source = DummyTensors(source.dtype, by_kind(*RECIPES[recipe]) if recipe else source.coding)
     elif recipe:
-        source = Quantising(source, recipe)
-    _encode(model, source)
+        source = Quantising(source, by_kind(*RECIPES[recipe]))
+    encode(model, source)
     return source
 
 
@@ -71,12 +71,12 @@ def _matrices(model: Model) -> list[Weight]:
     return [weight for weight in model.table.distinct() if weight.role is not Role.SCALE]
 
 
-def _encode(model: Model, source: TensorSource) -> None:
+def encode(model: Model, source: TensorSource) -> None:
     codings, expanded = {}, list[Stored]()
     for weight in _matrices(model):
         stored = {source.coding(matrix) for part in weight.parts for matrix in part.matrices()}
         codings[weight] = coding = _joined(weight, stored, source)
-        if weight is model.table.outer["embedding"] and coding and (coding.is_float or coding.is_reordered):
+        if weight is model.table.outer.get("embedding") and coding and (coding.is_float or coding.is_reordered):
             codings[weight] = None
         if any(stored) and not codings[weight]:
             expanded += weight.parts

@@ -12,7 +12,12 @@ from headrace.checkpoint.codes import FLOAT8
 from headrace.checkpoint.tensors import FLOAT_TYPES, Region
 from headrace.errors import InputError
 
-_TYPES = FLOAT_TYPES | {"F8_E4M3": FLOAT8, "I8": np.dtype(np.int8), "I32": np.dtype(np.int32)}
+_TYPES = FLOAT_TYPES | {
+    "F8_E4M3": FLOAT8,
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 

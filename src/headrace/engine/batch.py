@@ -4,27 +4,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.engine.request import Indices, Rows
-from headrace.engine.step import MAX_TREE_NODES, Ints, Step
+from headrace.engine.step import Ints, Step
 
 
-class Tree(NamedTuple):
-    """Guesses at what follows a request's last known token, which is node 0. Guess i is node i + 1."""
+class Trees(NamedTuple):
+    """Guesses at what follows some spans' last known tokens, which are their nodes 0. Parents come before children."""
 
-    tokens: list[int]
-    parents: list[int]  # nodes, each before its child
-
-    def first(self, count: int) -> "Tree":
-        count = min(count, MAX_TREE_NODES - 1)
-        return Tree(self.tokens[:count], self.parents[:count])
-
-    def paths(self) -> list[list[int]]:
-        """For each guess, the nodes from below the root down to itself."""
-        paths: list[list[int]] = [[]]
-        for node, parent in enumerate(self.parents, start=1):
-            paths.append([*paths[parent], node])
-        return paths[1:]
+    spans: Indices  # [trees], ascending
+    counts: Indices  # [trees], of guesses
+    tokens: Ints  # [trees, nodes]
+    parents: Ints  # [trees, nodes]
+    ancestors: NDArray[np.uint64]  # [trees, nodes], as in a step
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,15 +28,22 @@ class Batch:
     owners: Indices  # [logit rows], the request's row
     positions: Ints  # [logit rows]
     parents: Indices | None  # [logit rows], for a guess its parent's logit row and else -1; None if nothing is guessed
-    guessed: dict[int, list[int]]  # for a guess's logit row, the tokens from below the root down to it
+
+    def guessed(self, row: int) -> list[int]:
+        """For a logit row, the tokens from below the root down to it."""
+        path: list[int] = []
+        while self.parents is not None and self.parents[row] >= 0:
+            path.append(int(self.step.tokens[self.step.logit_rows[row]]))
+            row = self.parents[row]
+        return path[::-1]
 
 
-def pack(state: Rows, rows: Indices, counts: Ints, trees: dict[int, Tree]) -> Batch:
-    """One span for each row: its next `counts` known tokens and then, if `trees` has that span, its guesses."""
+def pack(state: Rows, rows: Indices, counts: Ints, trees: Trees | None = None) -> Batch:
+    """One span for each row: its next `counts` known tokens, and then any guesses."""
     cached = state.computed[rows]
     guesses = np.zeros(len(rows), np.int32)
-    for span, tree in trees.items():
-        guesses[span] = len(tree.tokens)
+    if trees:
+        guesses[trees.spans] = trees.counts
     lengths = counts + guesses
     starts = np.zeros(len(rows) + 1, np.int32)
     lengths.cumsum(out=starts[1:])
@@ -53,21 +53,19 @@ def pack(state: Rows, rows: Indices, counts: Ints, trees: dict[int, Tree]) -> Ba
     ancestors = np.zeros(len(tokens), np.uint64)
     logit_rows = (entries >= state.logits_from[owners]).nonzero()[0]
 
-    parents = np.full(len(logit_rows), -1) if trees else None
-    guessed: dict[int, list[int]] = {}
-    for span, tree in trees.items():
-        assert parents is not None
-        root, paths = starts[span] + counts[span] - 1, tree.paths()
-        nodes = slice(root + 1, starts[span + 1])
-        tokens[nodes] = tree.tokens
-        positions[nodes] = [positions[root] + len(path) for path in paths]
-        ancestors[nodes] = [sum(1 << node for node in (0, *path)) for path in paths]
-        root_row = int(logit_rows.searchsorted(root))
-        parents[root_row + 1 : root_row + 1 + len(paths)] = np.add(tree.parents, root_row)
-        guessed |= {root_row + path[-1]: [tree.tokens[node - 1] for node in path] for path in paths}
+    parents = None
+    if trees:
+        tree, node = (np.arange(trees.tokens.shape[1]) <= trees.counts[:, None]).nonzero()
+        tree, node = tree[node > 0], node[node > 0]
+        roots = (starts[:-1] + counts - 1)[trees.spans[tree]]
+        at, parents = roots + node, np.full(len(logit_rows), -1)
+        tokens[at], ancestors[at] = trees.tokens[tree, node], trees.ancestors[tree, node]
+        positions[at] = positions[roots] + np.bitwise_count(ancestors[at]) - 1
+        root_rows = logit_rows.searchsorted(roots)
+        parents[root_rows + node] = root_rows + trees.parents[tree, node]
 
     page_table = state.pages[rows, : int(entries.max()) // state.page_size + 1]
     slots = state.slots(owners, entries)
     spans = starts, cached, guesses, state.adapter[rows]
     step = Step(tokens, positions, slots, ancestors, *spans, page_table, logit_rows.astype(np.int32))
-    return Batch(step, rows, cached + counts, owners[logit_rows], positions[logit_rows], parents, guessed)
+    return Batch(step, rows, cached + counts, owners[logit_rows], positions[logit_rows], parents)

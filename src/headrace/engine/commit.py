@@ -18,9 +18,12 @@ class Progress:
     draws: Draws
     samples: Samples
     scored: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # requests, and their logit rows
-    generated: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # likewise, in order of depth
+    replayed: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # forced, and now with logprobs
+    generated: list[tuple[NDArray[np.object_], Indices]] = field(default_factory=list)  # a level of the trees each
     forced: list[tuple[Request, list[int]]] = field(default_factory=list)  # after those, and with no logprobs
     pooled: list[tuple[Request, slice]] = field(default_factory=list)  # rows of the samples' states
+    guesses: list[tuple[Request, int]] = field(default_factory=list)
+    forced_counts: dict[int, int] = field(default_factory=dict)  # by row
     finished: dict[Request, FinishReason] = field(default_factory=dict)
 
 
@@ -33,24 +36,30 @@ def commit(state: Rows, batch: Batch, draws: Draws, samples: Samples, backend: B
         progress.pooled = list(zip(state.requests[rows], map(slice, firsts, firsts + counts), strict=True))
     elif len(given := (ahead < 0).nonzero()[0]):
         is_forced = batch.positions[given] + 1 >= state.prompt_length[batch.owners[given]]
-        for results, own in ((progress.scored, given[~is_forced]), (progress.generated, given[is_forced])):
+        for results, own in ((progress.scored, given[~is_forced]), (progress.replayed, given[is_forced])):
             results.append((state.requests[batch.owners[own]], own))
     if (broken := samples.tokens < 0).any():
         progress.finished = dict.fromkeys(state.requests[batch.owners[broken & (ahead <= 0)]], "error")
 
     # Every tree is walked at once, a level each round. A span with no guesses is a tree of one node.
-    at = (ahead == 0).nonzero()[0]
+    at, children, moves = (ahead == 0).nonzero()[0], _right_guesses(batch, samples), []
     while len(at):
         going = _append(state, batch.owners[at], at, progress)
-        if batch.parents is None:
+        if children is None or not len(at := (at := children[at[going]])[at >= 0]):
             break
-        at = _matching_children(batch, batch.parents, samples, at[going])
-        rows = batch.owners[at]
         # The guess was right, so its KV is good. It only has to move to the entry of its position.
-        sources, targets = batch.step.slots[batch.step.logit_rows[at]], state.slots(rows, state.computed[rows])
+        rows = batch.owners[at]
+        moves.append((batch.step.slots[batch.step.logit_rows[at]], state.slots(rows, state.computed[rows])))
+        state.computed[rows] += 1
+    if moves:
+        sources, targets = np.concatenate(moves, axis=1)
         if (moved := sources != targets).any():
             backend.copy_kv(sources[moved], targets[moved])
-        state.computed[rows] += 1
+    if children is not None:
+        own = batch.step.span_guesses.nonzero()[0]
+        progress.guesses = list(
+            zip(state.requests[batch.rows[own]], batch.step.span_guesses[own].tolist(), strict=True)
+        )
     state.logits_from[batch.rows] = np.maximum(state.logits_from[batch.rows], state.computed[batch.rows])
     return progress
 
@@ -82,7 +91,7 @@ def _jump(state: Rows, row: int, token: int, progress: Progress) -> bool:
         return False
     if forced := request.follow(token, known):
         state.tokens[row, known : (known := known + len(forced))] = forced
-        state.known[row] = known
+        state.known[row], progress.forced_counts[int(row)] = known, len(forced)
         if not request.spec.logprobs:
             progress.forced.append((request, forced))
             state.logits_from[row] = known - 1
@@ -92,8 +101,13 @@ def _jump(state: Rows, row: int, token: int, progress: Progress) -> bool:
     return bool(known < request.limit and not forced)
 
 
-def _matching_children(batch: Batch, parents: Indices, samples: Samples, at: Indices) -> Indices:
-    guesses = batch.step.tokens[batch.step.logit_rows]
-    children = np.flatnonzero(np.isin(parents, at) & (guesses == samples.tokens[parents]))
-    _, first_of_each = np.unique(parents[children], return_index=True)  # a drafter may repeat itself
-    return children[first_of_each]
+def _right_guesses(batch: Batch, samples: Samples) -> Indices | None:
+    """For each logit row, that of a child which guessed its token, or -1."""
+    if batch.parents is None:
+        return None
+    right = (
+        (batch.parents >= 0) & (batch.step.tokens[batch.step.logit_rows] == samples.tokens[batch.parents])
+    ).nonzero()[0]
+    children = np.full(len(batch.parents), -1)
+    children[batch.parents[right]] = right
+    return children

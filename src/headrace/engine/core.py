@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from headrace.engine.commit import Progress, commit
+from headrace.engine.guessing import Drafter
 from headrace.engine.messages import Output, State, Submit
 from headrace.engine.reports import report, take_output
 from headrace.engine.request import Guide, Request
 from headrace.engine.sampling import draw
-from headrace.engine.scheduler import Capacity, Drafter, Scheduler
+from headrace.engine.scheduler import Capacity, Scheduler
 from headrace.engine.step import Backend
 
 
@@ -18,11 +19,11 @@ class Core:
         self, backend: Backend, capacity: Capacity, send: Callable[[list[Output]], None], drafter: Drafter | None = None
     ) -> None:
         self.scheduler = Scheduler(capacity, backend, drafter)
-        self._backend = backend
+        self._backend, self._drafter = backend, drafter
         self._send = send
         self._requests: dict[int, Request] = {}
         self._unreported: Progress | None = None
-        self._steps = self._computed_tokens = 0
+        self._steps = self._computed_tokens = self._guesses = self._draws = self._drawn_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -48,11 +49,22 @@ class Core:
         backend.forward(batch.step)
         self._report()
         scheduler.catch_up()
-        draws, samples = draw(scheduler.state, batch, backend, scheduler.capacity)
-        self._unreported = commit(scheduler.state, batch, draws, samples, backend)
-        scheduler.retire(batch, [self._requests.pop(request.spec.id) for request in self._unreported.finished])
+        top_guesses = self._drafter.top_guesses if self._drafter else 0
+        draws, samples = draw(scheduler.state, batch, backend, scheduler.capacity, top_guesses)
+        self._unreported = progress = commit(scheduler.state, batch, draws, samples, backend)
+        if self._drafter:
+            self._drafter.learn(scheduler.state, batch, samples, progress.forced_counts)
+        scheduler.retire(batch, [self._requests.pop(request.spec.id) for request in progress.finished])
         self._steps += 1
         self._computed_tokens += len(batch.step.tokens)
+        self._guesses += sum(count for _, count in progress.guesses)
+        self._draws += sum(len(rows) for _, rows in progress.generated[:1])
+        self._drawn_tokens += sum(len(rows) for _, rows in progress.generated)
+
+    def flush(self) -> None:
+        self.scheduler.cache.flush()
+        if self._drafter:
+            self._drafter.forget()
 
     def state(self) -> State:
         scheduler, cache = self.scheduler, self.scheduler.cache
@@ -68,6 +80,8 @@ class Core:
             used_pages=len(used),
             steps=self._steps,
             computed_tokens=self._computed_tokens,
+            guesses=self._guesses,
+            avg_spec_accept_length=self._drawn_tokens / max(self._draws, 1),
         )
 
     def _report(self) -> None:

@@ -8,6 +8,7 @@ from headrace.models.ops import PoolingMode
 
 # "stop" is a stop token, which is not text. "complete" is a grammar that has nothing more to say.
 FinishReason = Literal["stop", "complete", "length", "abort", "error"]
+SAMPLED, DRAFTED, FORCED = "sdf"  # a drafted token was sampled too, and had been guessed, which saved a step
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -77,6 +78,8 @@ class Output(msgspec.Struct, omit_defaults=True):
 
     id: int
     tokens: list[int] = []
+    origins: str = ""  # a letter for each token
+    guesses: int = 0  # that were checked
     scores: list[Score] = []
     prompt_scores: list[Score] = []
     cached_tokens: int = 0
@@ -100,3 +103,5 @@ class State(msgspec.Struct, tag=True):
     used_pages: int
     steps: int
     computed_tokens: int
+    guesses: int
+    avg_spec_accept_length: float  # tokens drawn for a request in a step

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.engine.edits import Edits
-from headrace.engine.messages import FinishReason, Output, Submit
+from headrace.engine.messages import FORCED, FinishReason, Output, Submit
 from headrace.engine.pooling import Pool
 from headrace.engine.radix import Node
 from headrace.engine.step import DRAW, NO_ADAPTER, Ints
@@ -20,7 +20,7 @@ Indices = NDArray[np.intp]
 class Guide(Protocol):
     """A request's place in its grammar."""
 
-    masks_are_slow: bool  # going by the last
+    mask_seconds: float  # of the last
     ending: FinishReason | None  # once what `advance` returned has been written
 
     @property
@@ -60,7 +60,7 @@ class Request:
         self.overtaken = 0
         self.cached_tokens = 0
         self.preemptions = 0
-        self.unsent = Output(spec.id, [] if spec.logprobs else forced)
+        self.unsent = Output(spec.id) if spec.logprobs else Output(spec.id, forced, FORCED * len(forced))
 
     def follow(self, token: int | None, known: int) -> list[int]:
         """The tokens that the grammar forces after the `known` ones, as far as the request goes on.
@@ -97,6 +97,8 @@ class Rows:
         self.stop_ids = np.full((count, 1), -2, np.int32)  # widened as needed, padded with no token
         self.draws = np.zeros(count, DRAW)  # with the seed in place of the key
         self.adapter = np.zeros(count, np.int32)  # its slot
+        self.salts = np.zeros(count, np.uint64)  # digests of the namespaces
+        self.is_guided = np.zeros(count, np.bool_)
         self.has_extras = np.zeros(count, np.bool_)  # edits, probes or a guide
         self._vacant = list(range(count - 1, -1, -1))
 
@@ -133,6 +135,7 @@ class Rows:
             top,
             0,
         )
+        self.salts[row], self.is_guided[row] = hash(request.namespace) % 2**64, bool(request.guide)
         self.has_extras[row] = bool(request.edits or len(request.probes) or request.guide)
         return row
 

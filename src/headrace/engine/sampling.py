@@ -23,8 +23,12 @@ from headrace.engine.step import EDIT, Backend, Draws, Ints, Samples
 
 Guided = list[tuple[int, Guide]]  # logit rows
 
+_SLOW_MASK_SECONDS = 40e-6
 
-def draw(state: Rows, batch: Batch, backend: Backend, capacity: Capacity) -> tuple[Draws, Samples]:
+
+def draw(
+    state: Rows, batch: Batch, backend: Backend, capacity: Capacity, top_guesses: int = 0
+) -> tuple[Draws, Samples]:
     """Finish the pass that is under way.
 
     A mask that allows much is slow to build and seldom matters. Once the host's spare time is used up, such a row is
@@ -32,6 +36,8 @@ def draw(state: Rows, batch: Batch, backend: Backend, capacity: Capacity) -> tup
     thins is the same either way.
     """
     draws, guided = _describe(state, batch)
+    if top_guesses:
+        np.maximum(draws.rows["top_logprobs"], top_guesses, out=draws.rows["top_logprobs"])
     if not guided:
         return draws, backend.sample(draws)
     rows, due = draws.rows, time.perf_counter() + capacity.spare_host_seconds
@@ -39,7 +45,7 @@ def draw(state: Rows, batch: Batch, backend: Backend, capacity: Capacity) -> tup
     is_plain &= len(rows) <= capacity.logit_rows and batch.parents is None
 
     def may_skip(row: int, guide: Guide) -> bool:
-        return guide.masks_are_slow and bool(is_plain[row]) and time.perf_counter() > due
+        return guide.mask_seconds > _SLOW_MASK_SECONDS and bool(is_plain[row]) and time.perf_counter() > due
 
     draws, skipped = _with_masks(draws, batch, guided, may_skip)
     samples = backend.sample(draws)
@@ -66,7 +72,7 @@ def _describe(state: Rows, batch: Batch) -> tuple[Draws, Guided]:
         probes.append(request.probes)
         probe_starts[row + 1] = len(request.probes)
         if request.edits and not is_given[row]:
-            edits.append(request.edits.after(state.tokens[owner, : state.known[owner]], batch.guessed.get(row, ())))
+            edits.append(request.edits.after(state.tokens[owner, : state.known[owner]], batch.guessed(row)))
             edit_starts[row + 1] = len(edits[-1])
         if request.guide and not is_given[row]:
             guided.append((row, request.guide))
@@ -84,7 +90,7 @@ def _with_masks(
         if may_skip(row, guide):
             skipped.append((row, guide))
         else:
-            masks.append(guide.mask(batch.guessed.get(row, ())))
+            masks.append(guide.mask(batch.guessed(row)))
             draws.rows["mask"][row] = len(masks)
     return dataclasses.replace(draws, masks=np.array(masks)) if masks else draws, skipped
 

@@ -7,7 +7,7 @@ The device waits for `plan`, so that does as little as it can. The rest is left 
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,15 +15,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from headrace.engine.adapters import AdapterSlots
-from headrace.engine.batch import Batch, Tree, pack
+from headrace.engine.batch import Batch, pack
+from headrace.engine.guessing import Drafter, Occasion
 from headrace.engine.outlook import Outlook, ReplyLengths
 from headrace.engine.radix import Node, RadixCache
 from headrace.engine.request import Indices, Request, Rows
 from headrace.engine.step import NO_ADAPTER, Backend, Ints
 from headrace.engine.waiting import Admission, WaitingQueue
-
-# Given a request's tokens, guesses at the next ones. Whatever it says, the output is the same.
-Drafter = Callable[[Ints], Tree]
 
 _SEATS_AT_ONCE = 32  # a queue this short is admitted while the device waits, since someone waits for it too
 _SEATS_BESIDE_A_PASS = 256
@@ -115,7 +113,10 @@ class Scheduler:
         if self.capacity.adapter_slots:
             together = state.adapter[rows].argsort(kind="stable")
             rows, counts = rows[together], counts[together]
-        return pack(state, rows, counts, self._guess(self._drafter, rows, counts) if self._drafter else {})
+        if not self._drafter:
+            return pack(state, rows, counts)
+        room = self.capacity.step_tokens - int(counts.sum()), self.capacity.context_length
+        return pack(state, rows, counts, self._drafter.guess(Occasion(state, rows, counts, *room, self._reserve)))
 
     def _settle(self) -> None:
         """Publish the pages that the last step filled, since others may be waiting for them, and free what it ended."""
@@ -256,20 +257,15 @@ class Scheduler:
         self._pages_in_flight.add(next_page)
         return Admission.SEATED
 
-    def _guess(self, drafter: Drafter, rows: Indices, counts: Ints) -> dict[int, Tree]:
-        """Trees for the spans that reach their last known token, in whatever room is left. Guesses preempt nobody."""
-        state, trees = self.state, {}
-        spare_tokens = self.capacity.step_tokens - int(counts.sum())
-        for span in np.flatnonzero(state.computed[rows] + counts == state.known[rows]).tolist():
-            row = rows[span]
-            known, held = int(state.known[row]), int(state.page_count[row])
-            end = min((held + self.cache.available_pages) * state.page_size, self.capacity.context_length)
-            tree = drafter(state.tokens[row, :known]).first(min(spare_tokens, end - known))
-            if tree.tokens:
-                state.add_pages(row, self.cache.allocate(self._pages_for(known + len(tree.tokens)) - held))
-                spare_tokens -= len(tree.tokens)
-                trees[span] = tree
-        return trees
+    def _reserve(self, rows: Indices, guesses: Indices) -> Indices:
+        """Guesses leave a page for every running request, so that they preempt nobody."""
+        state, size = self.state, self.capacity.page_size
+        missing = -(-(state.known[rows] + guesses) // size) - state.page_count[rows]
+        for index in (missing > 0).nonzero()[0].tolist():
+            pages = min(int(missing[index]), self.cache.available_pages - len(self.running))
+            state.add_pages(rows[index], self.cache.allocate(max(pages, 0)))
+        granted: Indices = np.minimum(guesses, state.page_count[rows] * size - state.known[rows])
+        return granted
 
 
 def share_budget(pending: Ints, budget: int) -> Ints:

@@ -1,6 +1,6 @@
 """What the engine and a back end say to each other. There is one kind of step, whatever the work."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -24,6 +24,8 @@ class Step:
     `page_table[span, i // page_size] * page_size + i % page_size`. A known token's position is its entry, and it sees
     every entry up to its own. A tree's root is the span's last known token; a guess is placed by its depth below the
     root, and of the tree it sees only the nodes named in its `ancestors`. Parents come before their children.
+
+    A draft model reads a tree in several steps, so there the root and some guesses may be among the cached entries.
     """
 
     tokens: Ints  # [tokens]
@@ -32,10 +34,16 @@ class Step:
     ancestors: NDArray[np.uint64]  # [tokens]; for a guess, bit j is node j (the root is 0), itself included
     span_starts: Ints  # [spans + 1], into the tokens
     span_cached: Ints  # [spans], entries computed before this step
-    span_guesses: Ints  # [spans], how many of the span's last tokens are guesses
+    span_guesses: Ints  # [spans], how many of the span's last entries are guesses
     span_adapters: Ints  # [spans], a slot or NO_ADAPTER; equal ones are best kept together
     page_table: Ints  # [spans, pages]; what lies past a span's last page means nothing
     logit_rows: Ints  # the tokens whose logits are needed, ascending
+    # For a draft that reads states, [2, tokens]: the slot of each token's parent, and where to keep its own or -1.
+    state_slots: Ints = field(default_factory=lambda: np.empty((2, 0), np.int32))
+
+    def draft_slots(self) -> Ints:
+        """`state_slots`, or in a made-up step ones that disturb nothing."""
+        return self.state_slots if self.state_slots.size else np.stack([self.slots, np.full_like(self.slots, -1)])
 
 
 DRAW = np.dtype(
@@ -126,3 +134,10 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Let go of threads and memory, even between a `forward` and its `sample`."""
+
+
+class Drafting(Backend, Protocol):
+    """A back end that has a draft model too, whose KV follows every `forward`."""
+
+    def draft(self, step: Step) -> None:
+        """As `forward`, on the draft model."""

@@ -29,6 +29,7 @@ class Generation:
         self.name = name or uuid.uuid4().hex
         self.text = ""
         self.tokens: list[int] = []
+        self.origins, self.guesses = "", 0
         self.offsets: list[int] = []  # where each token's text begins; past the end for those that a stop cut off
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
@@ -44,9 +45,11 @@ class Generation:
     def feed(self, output: Output) -> None:
         self.cached_tokens, self.preemptions = output.cached_tokens, output.preemptions
         self.prompt_scores += output.prompt_scores
+        self.guesses += output.guesses
         finish, self.problem, self.embedding = output.finish, output.problem, output.embedding
         for index, token in enumerate(output.tokens):
             self.tokens.append(token)
+            self.origins += output.origins[index]
             self.scores += output.scores[index : index + 1]
             self.offsets.append(len(self.text) + len(self._stops.held))
             if finish == "stop" and index == len(output.tokens) - 1:

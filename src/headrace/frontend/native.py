@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from headrace.engine.messages import LogprobRequest, Score
+from headrace.engine.messages import DRAFTED, SAMPLED, LogprobRequest, Score
 from headrace.errors import InputError
 from headrace.frontend.chat import as_message, read_reply
 from headrace.frontend.generation import Generation, Prompt
@@ -140,6 +140,7 @@ class GenerateJob(Job):
         }
         if generation.finish:
             meta["e2e_latency"] = generation.seconds
+            meta |= _acceptance(generation) if self.service.options.drafts else {}
         tokens = generation.tokens[tokens_sent:]
         if wanted := generation.spec.logprobs:
             start, scores = self._scored_from[index], generation.prompt_scores
@@ -215,6 +216,18 @@ def _order(intake: Intake, given: Prompt | str | list[int], item: _Item, stream:
         stream=stream,
         **item.routing(),
     )
+
+
+def _acceptance(generation: Generation) -> Json:
+    drafted, steps = generation.origins[:-1].count(DRAFTED), generation.origins[:-1].count(SAMPLED)
+    steps += generation.origins[-1:] in (DRAFTED, SAMPLED)  # a stop string may have cut a run short
+    return {
+        "spec_verify_ct": steps,
+        "spec_accept_length": (drafted + steps) / max(steps, 1),
+        "spec_accept_rate": drafted / max(generation.guesses, 1),
+        "spec_accept_token_num": drafted,
+        "spec_draft_token_num": generation.guesses,
+    }
 
 
 def _finish_reason(generation: Generation) -> Json | None:

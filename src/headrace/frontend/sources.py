@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.folder import GenerationConfig, read_config, read_generation_config
-from headrace.checkpoint.hub import fetch_adapter, fetch_settings, fetch_tokenizer, fetch_weights
+from headrace.checkpoint.hub import fetch_adapter, fetch_draft, fetch_settings, fetch_tokenizer, fetch_weights
 from headrace.checkpoint.peft import largest_rank
 from headrace.checkpoint.pooling import Pooling, read_pooling
 from headrace.checkpoint.source import recipe_for
@@ -43,12 +43,15 @@ def fetch_sources(options: Options) -> Sources:
     """Blocks, so that Ctrl-C stops a download at once."""
     configure_logging(options.log_level)
     place(options, Path())  # refuses flags that contradict each other before anything is downloaded
+    _check_drafting(options)
     own_tokenizer = not (options.skip_tokenizer_init or options.tokenizer_path)
     folder = fetch_settings(options.model_path, with_tokenizer=own_tokenizer)
     config, generation = read_config(folder, options.json_model_override_args), read_generation_config(folder)
     model = build_model(
         config, options.is_embedding
     )  # refuses an unknown architecture before its weights are downloaded
+    if model.embeds and options.speculative_draft_model_path:
+        raise InputError("A model that embeds has no use for --speculative-draft-model-path.")
     recipe_for(folder, config, options)  # and an unknown quantisation
     pooling = read_pooling(folder, config) if model.embeds else None
     adapters = [Listing.from_flag(text) for text in options.lora_paths or []]
@@ -60,9 +63,19 @@ def fetch_sources(options: Options) -> Sources:
     tokenizer_folder = folder if own_tokenizer else None
     if options.tokenizer_path and not options.skip_tokenizer_init:
         tokenizer_folder = fetch_tokenizer(options.tokenizer_path)
+    if draft := options.speculative_draft_model_path:
+        draft = str(fetch_draft(draft, with_weights=options.load_format != "dummy"))
+        options = replace(options, speculative_draft_model_path=draft)
     if options.load_format != "dummy":
         fetch_weights(options.model_path, folder)
     return Sources(options, folder, tokenizer_folder, config, generation, model, pooling, adapters)
+
+
+def _check_drafting(options: Options) -> None:
+    algorithm, has_path = options.speculative_algorithm, bool(options.speculative_draft_model_path)
+    if algorithm != "AUTO" and has_path != (algorithm not in ("NONE", "NGRAM")):
+        relation = "has no use for" if has_path else "needs"
+        raise InputError(f"--speculative-algorithm {algorithm} {relation} --speculative-draft-model-path.")
 
 
 def _lora_rank(options: Options, adapters: list[Listing]) -> int | None:

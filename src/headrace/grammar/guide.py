@@ -14,7 +14,6 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # A small model can fall into these for ever. Where the grammar allows anything else, they must end.
 _LONG_RUN = re.compile(rb"(?:(?P<digits>\d{20}|\d[eE][-+]?\d{3})|(?P<blanks>\s{32}))\Z")
 _TAIL_BYTES = 32
-_SLOW_MASK_SECONDS = 40e-6
 
 
 class Lexicon:
@@ -44,7 +43,7 @@ class Lexicon:
 class GrammarGuide:
     def __init__(self, lexicon: Lexicon, matcher: LLMatcher, tail: bytes = b"") -> None:
         self._lexicon, self._matcher, self._tail = lexicon, matcher, tail
-        self._problem, self.masks_are_slow = "", False
+        self._problem, self.mask_seconds = "", 0.0
         self.ending: FinishReason | None = None
 
     @property
@@ -75,7 +74,7 @@ class GrammarGuide:
             return fork.mask()
         began, mask = time.perf_counter(), np.empty_like(self._lexicon.letter)
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        self.masks_are_slow = time.perf_counter() - began > _SLOW_MASK_SECONDS
+        self.mask_seconds = time.perf_counter() - began
         # Where a letter may follow, this is free text, and a long run in it is the model's own business.
         if (run := _LONG_RUN.search(self._tail)) and not (mask & self._lexicon.letter).any():
             ending_it: Ints = mask & self._lexicon.enders[str(run.lastgroup)]

@@ -43,7 +43,7 @@ class AdapterRoom:
 
     def takes(self, matrix: Stored) -> bool:
         """Attention's and the MLP's projections may be adapted. Experts, routers and the vocabulary may not."""
-        if not self.slots or len(matrix.axes) != 2 or matrix.axes[0].name in ("vocab", "routes"):
+        if not self.slots or len(matrix.axes) != 2 or not matrix.name.endswith("_proj.weight"):
             return False
         return "all" in self.modules or matrix.name.split(".")[-2] in self.modules
 

@@ -1,8 +1,9 @@
 """What every model is: a config, a weight table, and a function over ops."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import msgspec
@@ -22,6 +23,12 @@ class Model(ABC):
     logit_cap: float | None = None
     routing: Routing | None = None  # of a mixture of experts
     embeds = False  # whether it gives hidden states, and has no head
+    # Between a model and its draft
+    borrowed: Mapping[str, Weight] = MappingProxyType({})  # outer weights that the other has loaded
+    state_width = 0  # of a row that is kept at each slot, in a last entry of `kv`; 0 for none
+    taps: tuple[int, ...] = ()  # the layers whose inputs make that row; with none it is the last norm's output
+    recalls_states = False
+    shares_kv = False
 
     def __init__(self, raw_config: dict[str, Any]) -> None:
         self.config = config = msgspec.convert(raw_config, self.config_type)
@@ -61,6 +68,10 @@ class Model(ABC):
             outer["head"] = embedding if self.config.tie_word_embeddings else linear({"lm_head": vocab}, self.hidden)
         return Table(outer, [self.layer_weights(i, f"model.layers.{i}") for i in range(len(self.attentions))])
 
+    @property
+    def whole_table(self) -> Table[Weight]:
+        return Table(self.table.outer | dict(self.borrowed), self.table.layers)
+
     def shard(self, rank: int = 0, ranks: int = 1, expert_groups: int = 1) -> Shard:
         groups = (weight.coding.group for layer in self.table.layers for weight in layer.values() if weight.coding)
         return Shard(self.config, rank, ranks, expert_groups, max(groups, default=None))
@@ -76,10 +87,17 @@ class Model(ABC):
     def forward(self, ops: Ops, weights: Table[Loaded], kv: Sequence[KV], step: StepInputs) -> tuple[Tensor, list[KV]]:
         """The residual stream after the last block."""
         x = ops.embed(step, weights.outer["embedding"], self.embedding_scale)
-        written = []
-        for layer_weights, layer_kv, spec in zip(weights.layers, kv, self.attentions, strict=True):
+        written, tapped = [], {}
+        for layer, (layer_weights, layer_kv, spec) in enumerate(zip(weights.layers, kv, self.attentions, strict=False)):
+            if layer in self.taps:
+                tapped[layer] = ops.copy(x)
             x, layer_kv = self.block(ops, layer_weights, x, layer_kv, step, spec)
             written.append(layer_kv)
+        if self.taps:
+            features = ops.join(*(tapped.get(layer, x) for layer in self.taps))
+            written.append(ops.remember(ops.linear(features, weights.outer["fc"]), kv[-1], step))
+        elif self.state_width:
+            written.append(ops.remember(ops.states(x, weights.outer["norm"], self.config.rms_norm_eps), kv[-1], step))
         return x, written
 
     def head(self, ops: Ops, weights: Table[Loaded], x: Tensor) -> Tensor:

@@ -52,6 +52,10 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
+    def logit_count(self) -> int:
+        return self.vocab_size
+
+    @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 

@@ -33,6 +33,7 @@ class Attention:
     norm_eps: float  # for the query and key norms, where there are any
     score_cap: float | None = None  # scaled scores are squeezed into (-cap, cap) by tanh
     temperature_length: int | None = None  # past it, scores are then multiplied by log(position) / log(this)
+    first_entry: int = 0  # tokens from this position on do not see those before it
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,18 @@ class Ops(Protocol):
 
     def states(self, x: Tensor, scale: Loaded, eps: float) -> Tensor:
         """`norm`, in float32 and for the host to read."""
+
+    def copy(self, x: Tensor) -> Tensor:
+        """The residual stream as it is now, kept from the ops that consume it."""
+
+    def join(self, *parts: Tensor) -> Tensor:
+        """Residual streams or `states` side by side, ready for a product."""
+
+    def remember(self, x: Tensor, states: KV, step: StepInputs, is_guess: bool = False) -> KV:
+        """Keep each token's row at its slot, or a draft's where the step says. `states` is consumed."""
+
+    def recall(self, states: KV, step: StepInputs) -> Tensor:
+        """A residual stream of what was kept for the token before each."""
 
     def logits(self, h: Tensor, weight: Loaded, cap: float | None = None, scale: float = 1.0) -> Tensor:
         """scale * linear(h) in float32, squeezed into (-cap, cap) by tanh if there is a cap."""

@@ -51,6 +51,8 @@ class Shard:
             start, end, size = _deal(axis.units, member, members, self._multiple(axis.units / members))
         elif axis.name in ("query_heads", "kv_heads"):
             start, end, size = self._heads()[axis.name == "kv_heads"]
+        elif axis.name == "vocab":
+            start, end, size = _deal(axis.units, self.rank, self.ranks, _ALIGNMENT)
         else:
             start, end, size = _deal(axis.units, self.rank, self.ranks, self._multiple(axis.units / self.ranks))
         return Cut(start * axis.unit_size, end * axis.unit_size, size * axis.unit_size)

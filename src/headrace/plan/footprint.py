@@ -36,13 +36,25 @@ class Footprint:
         slots = sum(room.slot_width(w) * sum(shard.fused_shape(w.parts)) for w in weights) * room.slots * itemsize
         # A large step expands one quantised matrix at a time, by way of wider numbers.
         expanded = max((math.prod(shard.fused_shape(w.parts)[-2:]) for w in weights if w.coding), default=0)
+        states = runtime.page_size * _padded(model.state_width, multiple) * itemsize * (not model.recalls_states)
+        width += 2 * len(model.taps) * config.hidden_size
         return cls(
             weights=sum(weight_bytes(weight, shard, itemsize, multiple) for weight in weights),
-            page=heads * runtime.page_size * 2 * head * (1 if options.has_8_bit_kv else itemsize),
+            page=heads * runtime.page_size * 2 * head * (1 if options.has_8_bit_kv else itemsize) + states,
             reserve=runtime.reserve_bytes + slots + expanded * itemsize * runtime.expanded_copies,
             step_token=(width + bool(room.slots) * max(3 * room.slots * room.rank, widest))
             * (runtime.activation_bytes or itemsize),
-            logit_row=copies * (config.hidden_size if model.embeds else config.vocab_size) * 4,
+            logit_row=copies * (config.hidden_size if model.embeds else config.logit_count) * 4,
+        )
+
+    def beside(self, draft: "Footprint", shares_kv: bool) -> "Footprint":
+        """With a draft's, whose graphs and libraries take a fraction of what the model's do."""
+        return Footprint(
+            self.weights + draft.weights,
+            self.page + draft.page * (not shares_kv),
+            self.reserve + draft.reserve // 8,
+            self.step_token + draft.step_token,
+            self.logit_row + draft.logit_row,
         )
 
     def activations(self, step_tokens: int, logit_rows: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from headrace.checkpoint.draft import four_bit_copy
 from headrace.engine.scheduler import Capacity
 from headrace.errors import InputError
 from headrace.models.base import Model
@@ -17,6 +18,7 @@ from headrace.plan.settings import ModelTooLargeError, Settings
 
 _TP_SIZES = [1 << power for power in range(11)]
 _NOTICEABLE = 0.05
+_MOST_COPY_COST = 0.42  # of a step; a dearer copy guesses no better, for its time, than the sources that cost nothing
 # What each option that can cost speed shows up in.
 _SIZES = {
     "chunked_prefill_size": "chunked_prefill_size",
@@ -57,6 +59,7 @@ class Plan(msgspec.Struct, kw_only=True):
     max_total_tokens: int = 0
     max_running_requests: int = 0
     chunked_prefill_size: int = 0
+    drafts_with_a_copy: bool = False  # of the model in 4 bits, which is then among the weights
     reasons: dict[str, str] = {}
     per_device: Memory
     speeds: Speeds | None = None
@@ -68,6 +71,7 @@ class Planner:
     itemsize: int
     device: Device
     tuned_prefill: int | None = None
+    draft: Model | None = None
 
     def plan(self, options: Options) -> tuple[Plan, Capacity | None]:
         settings = self._settings(options)
@@ -82,6 +86,7 @@ class Planner:
             tp_size=options.tp_size,
             min_tp_size=next(self._sizes_that_fit(options), None),
             parameters=sum(math.prod(t.shape) for weight in self.model.table.distinct() for t in weight.stored),
+            drafts_with_a_copy=bool(self.draft and self.draft.shares_kv),
             per_device=Memory(device.memory_bytes, footprint.weights, 0, activations, others),
         )
         try:
@@ -94,6 +99,9 @@ class Planner:
         plan.max_running_requests, plan.chunked_prefill_size = capacity.max_running_requests, capacity.prefill_tokens
         plan.per_device.kv_cache_bytes = capacity.pages * footprint.page
         plan.per_device.activations_bytes = footprint.activations(capacity.step_tokens, capacity.logit_rows)
+        if copy := self._copy_that_pays(options, settings, plan.per_device, capacity):
+            plan.drafts_with_a_copy, plan.per_device.weights_bytes = True, copy.weights
+            plan.per_device.activations_bytes = copy.activations(capacity.step_tokens, capacity.logit_rows)
         plan.reasons = dict.fromkeys(("context_length", *_SIZES.values()), "as given") | settings.reasons
         for option, shown_in in _SIZES.items():
             if getattr(options, option):
@@ -103,8 +111,30 @@ class Planner:
     def _settings(self, options: Options) -> Settings:
         model, shard = self.model, self.model.shard(0, options.tp_size, options.ep_size)
         footprint = Footprint.of(model, shard, self.itemsize, self.device.runtime, options)
+        if self.draft:
+            footprint = footprint.beside(self._footprint(self.draft, options), self.draft.shares_kv)
         roofline = Roofline(model, shard, self.itemsize, self.device, footprint, options.has_8_bit_kv)
         return Settings(options, model.max_positions, self.device, footprint, roofline, self.tuned_prefill)
+
+    def _footprint(self, draft: Model, options: Options) -> Footprint:
+        shard = draft.shard(0, options.tp_size, options.ep_size if draft.routing else 1)
+        return Footprint.of(
+            draft, shard, self.itemsize, self.device.runtime, dataclasses.replace(options, max_lora_rank=None)
+        )
+
+    def _copy_that_pays(
+        self, options: Options, settings: Settings, memory: Memory, capacity: Capacity
+    ) -> Footprint | None:
+        """The footprint with a 4-bit copy to draft with, if that is cheap enough and fits beside the whole pool."""
+        is_allowed = options.speculative_algorithm == "AUTO" and options.drafts and not options.mem_fraction_static
+        is_quantised = any(weight.coding for weight in self.model.table.distinct())
+        if not (is_allowed and self.device.runtime.drafts_with_a_copy) or self.draft or is_quantised:
+            return None
+        copy = four_bit_copy(self.model).model
+        both = settings.footprint.beside(self._footprint(copy, options), shares_kv=True)
+        needed = both.weights + memory.kv_cache_bytes + both.activations(capacity.step_tokens, capacity.logit_rows)
+        cost = dataclasses.replace(self, model=copy)._settings(options).step_seconds(1) / settings.step_seconds(1)
+        return both if cost < _MOST_COPY_COST and needed < self.device.free_bytes - both.reserve else None
 
     def _sizes_that_fit(self, options: Options) -> Iterator[int]:
         for size in sorted({*_TP_SIZES, options.tp_size}):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import zlib
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,13 +19,15 @@ T = TypeVar("T")
 
 def recall(key: object, kind: type[T]) -> T | None:
     with contextlib.suppress(OSError, ValueError):
-        return msgspec.json.decode(_path(key).read_bytes(), type=kind)
+        if (data := _path(key).read_bytes())[:4] == zlib.crc32(data[4:]).to_bytes(4):
+            return msgspec.msgpack.decode(data[4:], type=kind)
     return None
 
 
 def remember(key: object, value: T) -> T:
     try:
-        write_whole(_path(key), msgspec.json.encode(value))
+        data = msgspec.msgpack.encode(value)
+        write_whole(_path(key), zlib.crc32(data).to_bytes(4) + data)
     except OSError as error:
         log.warning("Measurements cannot be kept (%s). Set HEADRACE_CACHE to a folder that can be written.", error)
     return value
@@ -32,4 +35,4 @@ def remember(key: object, value: T) -> T:
 
 def _path(key: object) -> Path:
     digest = hashlib.sha256(repr((headrace.__version__, key)).encode()).hexdigest()
-    return cache_folder() / "measurements" / f"{digest[:32]}.json"
+    return cache_folder() / "measurements" / f"{digest[:32]}.bin"

@@ -14,6 +14,8 @@ def describe(plan: Plan) -> str:
     smallest = f"The smallest --tp-size that fits is {plan.min_tp_size}." if plan.min_tp_size else "No --tp-size helps."
     lines = [f"{size} parameters {verdict} on {plan.tp_size} x {plan.device}. {smallest}", *_memory(plan)]
     lines += [f"  --{name.replace('_', '-'):21}{getattr(plan, name):>11,}  {why}" for name, why in plan.reasons.items()]
+    if plan.drafts_with_a_copy:
+        lines.append("  The weights include a 4-bit copy to draft with. --speculative-algorithm NGRAM leaves it out.")
     if speeds := plan.speeds:
         lines.append(
             f"  Expected tokens a second, in requests of {speeds.length:,}: {speeds.one_stream:,.0f} for one stream, "

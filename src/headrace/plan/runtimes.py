@@ -18,6 +18,7 @@ class Runtime:
     # Time, beyond the roofline
     sharers: int = 1  # simulated devices, which divide the rates of one
     integer_speed: float = 1.0  # of products on quantised weights, beside those on floats
+    drafts_with_a_copy: bool = False  # whether 4-bit products are known to be as fast as their bytes allow
     attention_share: float  # of the products' FLOP/s
     step_seconds: float
     layer_seconds: float
@@ -35,6 +36,7 @@ CPU = Runtime(
     logit_copies=1,
     expanded_copies=0,
     integer_speed=1.5,
+    drafts_with_a_copy=True,
     attention_share=0.7,
     step_seconds=100e-6,
     layer_seconds=15e-6,

@@ -5,16 +5,19 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import msgspec
 import numpy as np
 
 from headrace.engine.scheduler import Capacity
-from headrace.engine.step import DRAW, NO_ADAPTER, Backend, Draws, Step
+from headrace.engine.step import DRAW, MAX_TREE_NODES, NO_ADAPTER, Backend, Drafting, Draws, Samples, Step
 from headrace.plan.hardware import Rate, typical_seconds
 
-_COSTS_SECONDS = 1.0  # after which no larger step is tried
-_COSTED_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512
+_COSTS_SECONDS, _MOST_ROUNDS = 1.2, 5
+_COSTED_TOKENS = 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512
+_BOUND_BY_ARITHMETIC = 4  # a step that takes so many times as long as one token; no larger one is timed
+_COSTED_GUESSES, _COSTED_TOP = 8, 1
 _TRY_SECONDS = 0.5
 _WORTH_A_LARGER_STEP = 1.02
 
@@ -25,6 +28,7 @@ class StepCosts(msgspec.Struct):
     tokens: list[int]
     seconds: list[Rate]  # with nothing cached
     context_token_seconds: float  # for each cached token that a span reads
+    guess_context_token_seconds: float  # and more for each that a guess reads
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Trials:
     capacity: Capacity
     vocab_size: int
     adapter: int = NO_ADAPTER
+    on_draft: bool = False
 
     def step(self, tokens: int, cached: int = 0, spans: int = 1, logit_rows: int | None = None) -> Step:
         """`tokens` in all, dealt to spans that each have `cached`. By default each span's last gives logits."""
@@ -63,19 +68,31 @@ class Trials:
         spans = min(math.ceil(tokens / min(length, self.capacity.context_length)), most_spans)
         return self.step(tokens, spans=spans, logit_rows=logit_rows)
 
-    def run(self, step: Step, top_logprobs: int = -1) -> None:
+    def trees(self, nodes: int, cached: int = 0, spans: int = 1) -> Step:
+        """In each span, a root and its children."""
+        step = self.step(nodes * spans, cached, spans, logit_rows=nodes * spans)
+        node = np.arange(nodes * spans, dtype=np.uint64) % np.uint64(nodes)
+        step.positions[:], step.span_guesses[:] = cached + (node > 0), nodes - 1
+        step.ancestors[node > 0] = np.uint64(1) << node[node > 0] | np.uint64(1)
+        return step
+
+    def run(self, step: Step, top_logprobs: int = -1) -> Samples:
         rows = np.zeros(len(step.logit_rows), DRAW)
         rows["top_logprobs"] = min(top_logprobs, self.vocab_size)
-        self.backend.forward(step)
-        self.backend.sample(Draws.plain(rows))
+        cast(Drafting, self.backend).draft(step) if self.on_draft else self.backend.forward(step)
+        return self.backend.sample(Draws.plain(rows))
 
     def costs(self, context_tokens: int) -> StepCosts:
         """The price of context is taken from a step that reads about so many cached tokens."""
-        capacity, seconds, due = self.capacity, list[float](), time.monotonic() + _COSTS_SECONDS
-        for tokens in _COSTED_TOKENS:
-            if seconds and (time.monotonic() > due or tokens > min(capacity.step_tokens, capacity.context_length)):
+        capacity, most = self.capacity, min(self.capacity.step_tokens, self.capacity.context_length)
+        steps: list[Step] = []
+        seconds: list[float] = []
+        for tokens in (size for size in _COSTED_TOKENS if size <= most):
+            steps.append(self.trees(tokens) if tokens <= MAX_TREE_NODES else self.step(tokens, logit_rows=tokens))
+            seconds += self._fastest(steps[-1:])
+            if seconds[-1] > _BOUND_BY_ARITHMETIC * seconds[0] or sum(seconds) > _COSTS_SECONDS:
                 break
-            seconds.append(self._seconds(self.step(tokens, logit_rows=tokens)))
+        seconds = self._fastest(steps, _COSTS_SECONDS)
         cached = min(context_tokens, capacity.context_length - 1, 2048)
         spans = min(context_tokens, capacity.pages * capacity.page_size) // (cached + capacity.page_size)
         spans = max(min(spans, capacity.max_running_requests), 1)
@@ -85,8 +102,13 @@ class Trials:
             long.page_table[:, :, None] * capacity.page_size + np.arange(capacity.page_size, dtype=np.int32)
         ).ravel()
         self.backend.copy_kv(np.zeros(len(slots), np.int32), slots.astype(np.int32))
-        extra = self._seconds(long) - self._seconds(self.step(spans, 0, spans))
-        return StepCosts(list(_COSTED_TOKENS[: len(seconds)]), seconds, max(extra, 0) / max(spans * cached, 1))
+        nodes = min(_COSTED_GUESSES + 1, most)
+        cached_tree = min(cached, capacity.context_length - nodes)
+        pairs = [long, self.step(spans, 0, spans), self.trees(nodes, cached_tree), self.trees(nodes)]
+        with_context, without, tree_with, tree_without = self._fastest(pairs, _COSTS_SECONDS / 3)
+        price = max(with_context - without, 0) / max(spans * cached, 1)
+        guess_price = max((tree_with - tree_without) / max(cached_tree, 1) - price, 0) / max(nodes - 1, 1)
+        return StepCosts(list(_COSTED_TOKENS[: len(seconds)]), seconds, price, guess_price)
 
     def fastest_prefill(self, sizes: Iterable[int], length: int, note: Callable[[int, float], None]) -> int:
         """A larger step holds up replies and takes memory, so it must be clearly faster."""
@@ -100,5 +122,13 @@ class Trials:
                 best_size, best_rate = size, rate
         return best_size
 
-    def _seconds(self, step: Step) -> float:
-        return typical_seconds(partial(self.run, step), _COSTS_SECONDS / 20, most_runs=5)
+    def _fastest(self, steps: list[Step], allowed: float = 0) -> list[float]:
+        """The steps take turns, so that a slow moment of the machine does not bend the curve."""
+        rounds: list[list[float]] = []
+        while not rounds or (np.sum(rounds) < allowed and len(rounds) < _MOST_ROUNDS):
+            rounds.append([])
+            for step in steps:
+                began = time.perf_counter()
+                self.run(step, _COSTED_TOP)
+                rounds[-1].append(time.perf_counter() - began)
+        return list(np.min(rounds, axis=0).tolist())

@@ -80,7 +80,7 @@ class Lockstep:
         pending = np.minimum(state.known - state.computed, most_tokens or state.known)
         while pending.any():
             counts = np.clip(self._capacity.step_tokens - (pending.cumsum() - pending), 0, pending).astype(np.int32)
-            batch = pack(state, np.flatnonzero(counts), counts[counts > 0], {})
+            batch = pack(state, np.flatnonzero(counts), counts[counts > 0])
             self._backend.forward(batch.step)
             draws, samples = draw(state, batch, self._backend, self._capacity)
             results.append(samples)

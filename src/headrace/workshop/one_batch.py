@@ -27,7 +27,12 @@ def run(options: Options, plan: OneBatch) -> None:
     if options.dp_size > 1:
         raise InputError("One batch runs on one replica. Leave out --dp-size.")
     rows = options.max_running_requests or max(*plan.batch_size, len(PROMPTS))
-    sources = fetch_sources(dataclasses.replace(options, max_running_requests=rows))
+    algorithm = (
+        "NONE"
+        if options.speculative_algorithm == "AUTO" and not options.speculative_draft_model_path
+        else options.speculative_algorithm
+    )
+    sources = fetch_sources(dataclasses.replace(options, max_running_requests=rows, speculative_algorithm=algorithm))
     if not leads(options):
         asyncio.run(Engines(sources).follow())
     elif plan.correct:

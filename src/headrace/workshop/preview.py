@@ -27,7 +27,10 @@ def preview(options: Options, as_json: bool) -> None:
     if name in SHEETS:
         setup = set_up(options, sources.folder)
         planner = Planner(
-            setup.model, setup.dtype.itemsize, idle_device(name, XLA if options.backend == "xla" else None)
+            setup.model,
+            setup.dtype.itemsize,
+            idle_device(name, XLA if options.backend == "xla" else None),
+            draft=setup.draft and setup.draft.model,
         )
     else:
         setup = set_up(options, sources.folder, place(options, Path())[0])

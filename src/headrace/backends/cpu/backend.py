@@ -1,12 +1,16 @@
 """The CPU back end: the model traced once into a program, over one pool of KV pages."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.backends.cpu import layout
 from headrace.backends.cpu.adapters import Slots
 from headrace.backends.cpu.inputs import StepInputs
-from headrace.backends.cpu.ops import STORE_KERNEL, CpuOps, LayerKV
-from headrace.backends.cpu.program import Argument, Call, Team, counter, mapped_bytes
+from headrace.backends.cpu.ops import KEEP_KERNEL, STORE_KERNEL, CpuOps, LayerKV
+from headrace.backends.cpu.program import Argument, Call, Team, counter
+from headrace.backends.cpu.recording import Tensor
 from headrace.backends.cpu.weights import Loaded
 from headrace.backends.setup import Setup
 from headrace.engine.scheduler import Capacity
@@ -17,18 +21,24 @@ _NO_INTS = np.empty(0, np.int32)
 
 
 class CpuBackend:
-    def __init__(self, setup: Setup, weights: Table[Loaded], capacity: Capacity) -> None:
+    def __init__(self, setup: Setup, weights: Table[Loaded], capacity: Capacity, beside: "CpuBackend | None") -> None:
         assert capacity.page_size == layout.PAGE_SIZE
         model, threads = setup.model, setup.threads
         config, layers = model.config, len(model.attentions)
         page_stride = layout.page_elements(layers, config.kv_heads, config.head_size)
-        pool = layout.zeros(capacity.pages * page_stride, setup.kv_dtype)
+        pool = beside.pool if beside and model.shares_kv else layout.zeros(capacity.pages * page_stride, setup.kv_dtype)
         layer_stride = config.kv_heads * layout.head_elements(config.head_size)
-        kv = [LayerKV(pool[layer * layer_stride :], page_stride) for layer in range(layers)]
+        kv: list[LayerKV | Tensor] = [LayerKV(pool[layer * layer_stride :], page_stride) for layer in range(layers)]
+        self.pool: NDArray[Any] = pool
+        self.kept: Tensor | None = None
+        if model.state_width and not beside:
+            shape = capacity.pages * capacity.page_size, layout.padded(model.state_width)
+            self.kept = Tensor(layout.zeros(shape, setup.dtype), model.state_width, counter())
+        kv += filter(None, [(beside or self).kept])
 
-        self._inputs, self._logit_rows = StepInputs(capacity), _NO_INTS
+        self._inputs, self._logit_rows = StepInputs(capacity, model.recalls_states), _NO_INTS
         ops = CpuOps(setup.dtype, threads, self._inputs)
-        slots = Slots(model.table, weights, setup.adapter_room, setup.dtype)
+        slots = Slots(model.whole_table, weights, setup.adapter_room, setup.dtype)
         self.seat_adapter = slots.seat
         hidden, _ = model.forward(ops, slots.weights, kv, self._inputs)
         body = ops.recording.take_calls()
@@ -41,7 +51,7 @@ class CpuBackend:
             "sampler.sample",
             *(self._inputs.slice_count, 1, 1),
             logits=logits.data,
-            vocab=config.vocab_size,
+            vocab=config.logit_count,
             width=logits.data.shape[1],
             spare=layout.zeros((threads, 2, logits.data.shape[1])),
             first_row=0,
@@ -57,10 +67,11 @@ class CpuBackend:
             page_stride=page_stride,
             channels=layout.padded(config.head_size),
         )
-        self.mapped_bytes = mapped_bytes([*body, *head, self._sampler])
-        self._team = Team(threads)
+        self.calls = [*body, *head, self._sampler]
+        self._team: Team = beside._team if beside else Team(threads)
         # A chunk in the middle of a prompt needs nothing that comes after the last layer's keys and values.
-        kv_end = max(index for index, call in enumerate(body) if call.signature.kernel == STORE_KERNEL) + 1
+        last = KEEP_KERNEL if self.kept else STORE_KERNEL
+        kv_end = max(index for index, call in enumerate(body) if call.signature.kernel == last) + 1
         programs = self._team.prepare(body[:kv_end], body + head, head, [self._sampler], [self._copier])
         self._kv_only, self._body_and_head, self._head, self._sample, self._copy = programs
 
@@ -85,9 +96,14 @@ class CpuBackend:
                 states.append(self._states[: self._inputs.slice_count[0]].copy())
         return samples if self._states is None else Samples.of_states(draws, states)
 
+    def finish(self) -> None:
+        self._team.finish()
+
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
         self._copier.rebind(slots=len(sources), sources=sources.astype(np.int32), targets=targets.astype(np.int32))
         self._team.run(self._copy)
+        if self.kept:
+            self.kept.data[targets] = self.kept.data[sources]
 
     def close(self) -> None:
         self._team.close()

@@ -26,8 +26,7 @@ from headrace.backends.cpu.library import ELEMENTS, Signature
 def compile_kernel(signature: Signature) -> bytes:
     """An object file that exports `void symbol(int64 item, int64 thread, int64 *arguments)`."""
     machine = target_machine()  # first, since it also readies LLVM for the inline assembly that Numba will see
-    module_name, _, function_name = signature.kernel.partition(".")
-    function = getattr(importlib.import_module(f"headrace.backends.cpu.kernels.{module_name}"), function_name)
+    function = getattr(importlib.import_module(signature.module), signature.kernel.rpartition(".")[2])
     unpack = _unpacker(typing.get_type_hints(function.py_func)["a"], signature)
 
     @numba.cfunc(types.void(types.int64, types.int64, types.int64), error_model="numpy", _nrt=False)  # type: ignore[untyped-decorator]

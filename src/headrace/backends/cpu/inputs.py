@@ -11,12 +11,13 @@ from headrace.engine.step import NO_ADAPTER, Ints, Step
 
 
 class StepInputs:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, recalls_states: bool) -> None:
         tokens, spans = capacity.step_tokens, capacity.max_running_requests
         self.token_count, self.span_count, self.table_width, self.slice_count = (counter() for _ in range(4))
         self.tokens, self.positions, self.slots = np.zeros((3, tokens), np.int32)
         self.adapters, self.adapted_count = np.full(tokens, NO_ADAPTER, np.int32), counter()
-        self._has_slots = bool(capacity.adapter_slots)
+        self._has_slots, self._recalls_states = bool(capacity.adapter_slots), recalls_states
+        self.state_slots = np.zeros((2, tokens), np.int32)
         self.ancestors = np.zeros(tokens, np.uint64)
         self.span_starts, self.span_cached, self.span_guesses = np.zeros((3, spans + 1), np.int32)
         self.page_table = zeros(spans * math.ceil(capacity.context_length / PAGE_SIZE), np.int32)
@@ -33,6 +34,8 @@ class StepInputs:
         self.span_cached[:spans] = step.span_cached
         self.span_guesses[:spans] = step.span_guesses
         self.page_table[: spans * table_width] = step.page_table.ravel()
+        if self._recalls_states:
+            self.state_slots[:, :tokens] = step.draft_slots()
         if self._has_slots:
             self.adapters[:tokens] = step.span_adapters.repeat(np.diff(step.span_starts))
             self.adapted_count[0] = tokens * (step.span_adapters.max() > NO_ADAPTER)

@@ -44,9 +44,14 @@ _lock = threading.Lock()
 
 
 class Signature(msgspec.Struct, frozen=True):
-    kernel: str  # module.function
+    kernel: str  # module.function, among the back end's kernels unless it names its package
     # Names, each with "int", "float", "none", an array's key in ELEMENTS, or numbers that are compiled in.
     arguments: tuple[tuple[str, str | tuple[int, ...]], ...]
+
+    @property
+    def module(self) -> str:
+        name = self.kernel.rpartition(".")[0]
+        return name if "." in name else f"headrace.backends.cpu.kernels.{name}"
 
     @property
     def symbol(self) -> str:
@@ -75,6 +80,7 @@ def _loader() -> llvm.ExecutionEngine:
 def _toolchain() -> bytes:
     here = Path(__file__).parent
     sources = [*sorted(here.glob("kernels/*.py")), here / "layout.py", here / "compiler.py", here / "isa.py"]
+    sources += [here.parent.parent / "drafts" / name for name in ("kernels.py", "layout.py")]
     facts = llvmlite_version, llvm.get_process_triple(), active_isa(), ELEMENTS
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources) + repr(facts).encode()).digest()
 

@@ -21,7 +21,7 @@ from headrace.models.weights import EXPERT_MATRICES
 
 Floats = NDArray[np.float32]
 
-STORE_KERNEL = "cache.rotate_and_store"
+STORE_KERNEL, KEEP_KERNEL = "cache.rotate_and_store", "rows.scatter"
 _NO_WINDOW = 1 << 30
 _UNUSED = np.zeros(1, np.float32)
 
@@ -130,14 +130,32 @@ class CpuOps:
     def states(self, x: Tensor, scale: Floats, eps: float) -> Tensor:
         return self._norm(x, scale, eps, self.recording.like(x, x.width), is_plain=True)
 
+    def copy(self, x: Tensor) -> Tensor:
+        return self._gather(x.data, np.arange(len(x.data), dtype=np.int32), self.recording.like(x, x.width))
+
+    def join(self, *parts: Tensor) -> Tensor:
+        out, column = self.recording.like(parts[0], sum(part.width for part in parts), self._operand), 0
+        for x in parts:
+            sizes = {"true_width": x.width, "width": padded(x.width), "column": column, "out_width": padded(out.width)}
+            self.recording.by_rows("rows.place", x, x=x.data, out=out.data, **sizes)
+            column += x.width
+        return out
+
+    def remember(self, x: Tensor, states: Tensor, step: StepInputs, is_guess: bool = False) -> Tensor:
+        chosen = step.state_slots[1] if is_guess else step.slots
+        self.recording.by_rows(KEEP_KERNEL, x, chosen=chosen, x=x.data, out=states.data, width=padded(x.width))
+        return states
+
+    def recall(self, states: Tensor, step: StepInputs) -> Tensor:
+        out = self.recording.tensor(step.token_count, len(step.tokens), states.width)
+        return self._gather(states.data, step.state_slots[0], out)
+
     def logits(self, h: Tensor, weight: Matrix, cap: float | None = None, scale: float = 1.0) -> Tensor:
         return self._product(h, weight, self.recording.like(h, weight.outputs), cap=cap or 0.0, scale=scale)
 
     def logit_rows(self, x: Tensor, step: StepInputs) -> Tensor:
         """The slice of rows whose logits are taken next."""
-        out = self.recording.tensor(step.slice_count, len(step.slice), x.width)
-        self.recording.by_rows("rows.gather", out, chosen=step.slice, x=x.data, out=out.data, width=padded(x.width))
-        return out
+        return self._gather(x.data, step.slice, self.recording.tensor(step.slice_count, len(step.slice), x.width))
 
     def attention(
         self,
@@ -196,6 +214,7 @@ class CpuOps:
         common: dict[str, Argument] = {
             "span_starts": step.span_starts,
             "span_cached": step.span_cached,
+            "span_guesses": step.span_guesses,
             "positions": step.positions,
             "page_table": step.page_table,
             "table_width": step.table_width,
@@ -223,8 +242,8 @@ class CpuOps:
             "scale": spec.scale,
             "cap": float(spec.score_cap or 0),
             "temperature_length": spec.temperature_length or 0,
+            "first_entry": spec.first_entry,
             "ancestors": step.ancestors,
-            "span_guesses": step.span_guesses,
             "chunk_offsets": self.recording.chunk_offsets(channels),
             "partials": zeros((spec.kv_heads, layout.PARTIAL_ROWS, partial)),
             "most_rows": most_rows,
@@ -250,6 +269,10 @@ class CpuOps:
                 out=out.data,
             )
         return self._angles[rope]
+
+    def _gather(self, x: NDArray[Any], chosen: NDArray[np.int32], out: Tensor) -> Tensor:
+        self.recording.by_rows("rows.gather", out, chosen=chosen, x=x, out=out.data, width=padded(out.width))
+        return out
 
     def _norm(
         self, x: Tensor, scale: Floats, eps: float, out: Tensor, is_plain: bool, accumulate: bool = False

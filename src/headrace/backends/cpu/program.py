@@ -3,7 +3,8 @@
 import ctypes
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ class Call:
                 continue
             words = self.words.view(np.float64) if isinstance(value, float) else self.words
             words[self._places[name]] = value.ctypes.data if isinstance(value, np.ndarray) else value
+
+
+def lone_kernels(call: Call, *names: str) -> list[Callable[[], None]]:
+    """These functions of the call's module on the call's arguments, each as one item on the calling thread."""
+    signatures = [Signature(f"{call.signature.module}.{name}", call.signature.arguments) for name in names]
+    addresses = link(signatures, len(names))
+    return [partial(_Kernel(addresses[signature]), 0, 0, call.words.ctypes.data) for signature in signatures]
 
 
 def mapped_bytes(calls: Sequence[Call]) -> int:

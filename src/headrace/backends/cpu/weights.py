@@ -1,9 +1,10 @@
 """Loading weights into the layout of the kernels, a slab at a time."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu.layout import PANEL, padded, zeros
+from headrace.backends.cpu.program import Call, Team, counter
 from headrace.checkpoint.codes import FLOAT8, packed_planes
 from headrace.checkpoint.slabs import Slab, input_order, read_coded, slabs
 from headrace.checkpoint.tensors import BFLOAT16, TensorSource, read_as
@@ -44,14 +46,9 @@ Loaded = Matrix | NDArray[np.float32]
 def load_weights(
     table: Table[Weight], source: TensorSource, shard: Shard, dtype: np.dtype[Any], threads: int
 ) -> Table[Loaded]:
-    wanted = {weight: _arrays(weight, dtype) for weight in table.distinct() if weight.role is not Role.SCALE}
-    # One allocation, in the order of use: a token's pass then reads one long run of huge pages.
-    ends = np.cumsum([math.prod(shape) * kind.itemsize for own in wanted.values() for shape, kind in own.values()])
-    spaces = iter(np.split(zeros(int(ends[-1]), np.uint8), ends[:-1]))
     loaded: dict[Weight, Loaded] = {w: _scale(w, source) for w in table.distinct() if w.role is Role.SCALE}
     tasks: list[Callable[[], None]] = []
-    for weight, own in wanted.items():
-        arrays: dict[str, Any] = {name: next(spaces).view(kind).reshape(shape) for name, (shape, kind) in own.items()}
+    for weight, arrays in _allocate((w for w in table.distinct() if w.role is not Role.SCALE), dtype):
         loaded[weight] = matrix = Matrix(
             outputs=_outputs(weight),
             true_inputs=weight.parts[0].shape[-1],
@@ -68,8 +65,36 @@ def load_weights(
     return table.map(loaded.__getitem__)
 
 
+def narrow_weights(table: Table[Weight], originals: Table[Loaded], dtype: np.dtype[Any], threads: int) -> Table[Loaded]:
+    """The weights of the 4-bit copy. Made from the loaded ones, they add little to a start."""
+    loaded: dict[Weight, Loaded] = {}
+    table.zip(originals, loaded.__setitem__)
+    calls = []
+    for weight, arrays in _allocate((weight for weight in table.distinct() if weight.coding), dtype):
+        original = loaded[weight]
+        assert isinstance(original, Matrix)
+        loaded[weight] = replace(original, coding=weight.coding, **arrays)
+        sizes = counter(math.prod(original.panels.shape[:-2])), 1, 1
+        outputs = {"words": arrays["panels"].view(np.int32), "scales": arrays["scales"]}
+        calls.append(
+            Call("narrowing.narrow", *sizes, panels=original.panels, chunks=original.inputs // PANEL, **outputs)
+        )
+    with contextlib.closing(Team(threads)) as team:
+        team.run(*team.prepare(calls))
+    return table.map(loaded.__getitem__)
+
+
 def live_bytes(weights: Table[Loaded]) -> int:
     return weights.nbytes(lambda w: (w.panels, w.bias, w.scales, w.zeros, w.order) if isinstance(w, Matrix) else (w,))
+
+
+def _allocate(weights: Iterable[Weight], dtype: np.dtype[Any]) -> Iterator[tuple[Weight, dict[str, Any]]]:
+    """In one allocation, in the order of use: a token's pass then reads one long run of huge pages."""
+    wanted = {weight: _arrays(weight, dtype) for weight in weights}
+    ends = np.cumsum([math.prod(shape) * kind.itemsize for own in wanted.values() for shape, kind in own.values()])
+    spaces = iter(np.split(zeros(int(ends[-1]), np.uint8), ends[:-1]))
+    for weight, own in wanted.items():
+        yield weight, {name: next(spaces).view(kind).reshape(shape) for name, (shape, kind) in own.items()}
 
 
 def _outputs(weight: Weight) -> int:

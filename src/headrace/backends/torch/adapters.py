@@ -18,7 +18,7 @@ class Slots:
     def __init__(self, setup: Setup, weights: Table[Loaded], shard: Shard, device: torch.device) -> None:
         self._shard, self._room, self._dtype, self._device = shard, setup.adapter_room, setup.dtype, device
         self._factors: dict[Weight, tuple[Matrix, Matrix]] = {}
-        self.weights = weights.zip(setup.model.table, self._with_slots)
+        self.weights = weights.zip(setup.model.whole_table, self._with_slots)
 
     def seat(self, slot: int, adapter: Adapter) -> None:
         for weight, (down, up) in self._factors.items():

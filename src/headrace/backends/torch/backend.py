@@ -13,7 +13,7 @@ from headrace.backends.torch.card import Card
 from headrace.backends.torch.graphs import Graphs
 from headrace.backends.torch.plain import PAGE_SIZE, PlainOps, StepTensors
 from headrace.backends.torch.sampling import Chooser, choose_plainly, sample_rows
-from headrace.backends.torch.weights import Loaded
+from headrace.backends.torch.weights import Loaded, live_bytes
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import MAX_TOP_LOGPROBS, NO_ADAPTER, Draws, Floats, Ints, Samples, Step
 from headrace.errors import EngineError
@@ -29,7 +29,13 @@ _GROSS_ERROR = 0.5  # of the last hidden state; rounding to bfloat16 stays far b
 
 class TorchBackend:
     def __init__(
-        self, setup: Setup, weights: Table[Loaded], capacity: Capacity, device: torch.device, card: Card | None
+        self,
+        setup: Setup,
+        weights: Table[Loaded],
+        capacity: Capacity,
+        device: torch.device,
+        card: Card | None,
+        beside: "TorchBackend | None" = None,
     ) -> None:
         """With no `card`, the ops are the plain ones."""
         assert capacity.page_size == PAGE_SIZE
@@ -40,7 +46,13 @@ class TorchBackend:
         spec, kv_dtype = model.attentions[0], torch.uint8 if setup.options.has_8_bit_kv else dtype
         shape = len(model.attentions), capacity.pages * PAGE_SIZE, shard.attention(spec).kv_heads, 2, spec.head_dim
         self._pool = torch.empty(shape, dtype=kv_dtype, device=device)  # no slot is read before it is written
-        self._kv = self._pool.unbind()
+        self._kv: tuple[Tensor, ...] = self._pool.unbind()
+        self._copied = [self._pool]
+        if model.state_width and beside:
+            self._kv += beside._kv[-1:]
+        elif model.state_width:
+            self._kv += (torch.zeros((shape[1] + 1, model.state_width), dtype=dtype, device=device),)
+            self._copied.append(self._kv[-1][None])
         self._ops, self._graphs = PlainOps(shard, device, dtype, capacity.adapter_slots), None
         self._choose: Chooser = choose_plainly
         if card:
@@ -49,7 +61,8 @@ class TorchBackend:
             self._ops = fused = FusedOps(shard, device, card, spec, dtype, capacity)
             self._graphs, self._choose = Graphs(fused.stager, self._layers, capacity.step_tokens), choose_fused
         self._hidden = self._logits = _NOTHING
-        self.pool_bytes, self.is_warm = self._pool.nbytes, False
+        self.held_bytes = sum(pool.nbytes for pool in self._copied) + live_bytes(weights)
+        self.is_warm, self.passing_bytes = False, 0
 
     def forward(self, step: Step) -> None:
         self._logits = _NOTHING
@@ -83,14 +96,15 @@ class TorchBackend:
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
         # Indexing makes a copy on the way, so a long list goes in parts.
         for origin, destination in upload(np.stack([sources, targets]), self._device).split(_COPIED_SLOTS, dim=1):
-            self._pool[:, destination] = self._pool[:, origin]
+            for pool in self._copied:
+                pool[:, destination] = pool[:, origin]
 
     @torch.no_grad()
     def warm_up(self, capture: bool) -> None:
         """Compile every kernel and reach the peak of memory now, so that no request stalls on either."""
         capacity, most = self._capacity, self._capacity.step_tokens
         adapters = [NO_ADAPTER, 0] if capacity.adapter_slots else [NO_ADAPTER]
-        kinds = [Trials(self, capacity, self._model.config.vocab_size, adapter) for adapter in adapters]
+        kinds = [Trials(self, capacity, self._model.config.logit_count, adapter) for adapter in adapters]
         if capture and self._graphs:
             self._graphs.capture([trials.step(1) for trials in kinds])
         for trials in kinds:
@@ -110,7 +124,7 @@ class TorchBackend:
             if sum(_CHECKED_STEPS) <= min(self._capacity.context_length, self._capacity.step_tokens)
             else (1,)
         ):
-            step = Trials(self, self._capacity, self._model.config.vocab_size).step(tokens, cached)
+            step = Trials(self, self._capacity, self._model.config.logit_count).step(tokens, cached)
             wanted = self._model.forward(plain, self._weights, self._kv, plain.stage(step))[0].float()
             self._pool[:, cached : cached + tokens] = 0
             error = ((self._graphs(step)[:tokens] - wanted).norm(dim=1) / wanted.norm(dim=1)).median().item()
@@ -125,7 +139,7 @@ class TorchBackend:
         if self._graphs:
             self._graphs.release()
         self._graphs = None  # it refers back to this object, which would keep the weights until the next collection
-        self._kv, self._pool = (), _NOTHING
+        self._kv, self._pool, self._copied = (), _NOTHING, []
 
     def _layers(self, step: StepTensors) -> Tensor:
         x: Tensor = self._model.forward(self._ops, self._weights, self._kv, step)[0]

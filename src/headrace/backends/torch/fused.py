@@ -96,6 +96,7 @@ class FusedOps(PlainOps):
                 CAP=spec.score_cap or 0.0,
                 LOG2_TEMPERATURE_LENGTH=math.log2(spec.temperature_length or 1),
                 WINDOW=spec.window or 0,
+                FIRST_ENTRY=spec.first_entry,
                 DIM_BLOCK=_dim_block(spec),
                 ROWS=launch.tiles.rows,
                 KEYS=launch.tiles.columns,

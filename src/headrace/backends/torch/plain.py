@@ -27,6 +27,7 @@ class StepTensors:
     positions: Tensor
     slots: Tensor
     adapters: Tensor | None  # each token's slot, unless no token has one
+    state_slots: Tensor  # as a step has them
     turns: dict[Rope, Tensor] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
 
 
@@ -47,8 +48,10 @@ class PlainOps:
 
     def stage(self, step: Step) -> PlainStep:
         columns = step.tokens, step.positions, step.slots, step.span_adapters.repeat(np.diff(step.span_starts))
-        tokens, positions, slots, adapters = upload(np.stack(columns), self.device)
-        return PlainStep(tokens, positions, slots, adapters if has_adapters(step) else None, step)
+        tokens, positions, slots, adapters = (staged := upload(np.vstack([*columns, step.draft_slots()]), self.device))[
+            :4
+        ]
+        return PlainStep(tokens, positions, slots, adapters if has_adapters(step) else None, staged[4:], step)
 
     def embed(self, step: StepTensors, table: Matrix, scale: float = 1.0) -> Tensor:
         step.turns.clear()
@@ -111,10 +114,24 @@ class PlainOps:
     def states(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), scale.shape, scale, eps)
 
+    def copy(self, x: Tensor) -> Tensor:
+        return x.clone()
+
+    def join(self, *parts: Tensor) -> Tensor:
+        return torch.cat([part.to(self.dtype) for part in parts], dim=1)
+
+    def remember(self, x: Tensor, states: Tensor, step: StepTensors, is_guess: bool = False) -> Tensor:
+        """`states` has a last row to spare, for the slot -1."""
+        states[step.state_slots[1] if is_guess else step.slots] = x.to(self.dtype)
+        return states
+
+    def recall(self, states: Tensor, step: StepTensors) -> Tensor:
+        return states[step.state_slots[0]]
+
     def logits(self, h: Tensor, weight: Matrix, cap: float | None = None, scale: float = 1.0) -> Tensor:
         logits = self._wide_multiply(self._ordered(h, weight), weight)
         if self.shard.ranks > 1:
-            logits = self._join_ranks(logits)[:, : self.shard.config.vocab_size]
+            logits = self._join_ranks(logits)[:, : self.shard.config.logit_count]
         return _capped(logits if scale == 1 else logits * scale, cap)
 
     def attention(
@@ -133,7 +150,7 @@ class PlainOps:
         kv[step.slots] = _stored(torch.stack([k, v], dim=2), kv.dtype)
         outputs = []
         for span in range(len(step.host.span_cached)):
-            slots, visible = _keys_of(step.host, span, spec.window)
+            slots, visible = _keys_of(step.host, span, spec)
             keys, values = _widened(kv[upload(slots, self.device)], qkv.dtype).unbind(2)
             own = slice(*step.host.span_starts[span : span + 2])
             outputs.append(_attend(q[own], step.positions[own], keys, values, upload(visible, self.device), spec))
@@ -208,13 +225,15 @@ def _widened(entries: Tensor, dtype: torch.dtype) -> Tensor:
     return entries.view(torch.float8_e4m3fn).to(dtype) if entries.dtype == torch.uint8 else entries
 
 
-def _keys_of(step: Step, span: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _keys_of(step: Step, span: int, spec: Attention) -> tuple[np.ndarray, np.ndarray]:
     """The slots that a span reads, and which of them each of its tokens sees."""
     tokens, cached = slice(*step.span_starts[span : span + 2]), int(step.span_cached[span])
-    positions = step.positions[tokens]
-    entries = np.arange(max(cached - window + 1, 0) if window else 0, cached + len(positions))
-    root = entries[-1] - step.span_guesses[span]
-    visible = entries <= np.minimum(positions, root)[:, None]
+    positions, window = step.positions[tokens], spec.window
+    root = cached + len(positions) - 1 - step.span_guesses[span]
+    entries = np.arange(max(min(cached, root) - window + 1, 0) if window else 0, cached + len(positions))
+    visible = (entries <= np.minimum(positions, root)[:, None]) & (
+        entries >= positions.clip(max=spec.first_entry)[:, None]
+    )
     if guesses := step.span_guesses[span]:
         visible[:, -guesses:] = step.ancestors[tokens, None] >> np.arange(1, guesses + 1, dtype=np.uint64) & np.uint64(
             1

@@ -1,5 +1,6 @@
 """One rank's device under PyTorch, as the opening sees it."""
 
+import copy
 import importlib.util
 import os
 from collections.abc import Callable
@@ -55,33 +56,39 @@ class TorchRig:
         x, weight = row.repeat(rows, 1), row.repeat(outputs, 1)
         return lambda: torch.nn.functional.linear(x, weight)[0, 0].item()
 
+    def for_draft(self, setup: Setup) -> "TorchRig":
+        rig = copy.copy(self)
+        rig._setup, rig._shard = setup, setup.shard(setup.placement.process)
+        return rig
+
     def load(self) -> list[int]:
         setup = self._setup
-        self._weights = load_weights(
+        self.weights = load_weights(
             setup.model.table, setup.source, self._shard, setup.dtype, self._device, setup.threads
         )
-        return [live_bytes(self._weights)]
+        return [live_bytes(self.weights)]
 
-    def build(self, capacity: Capacity) -> TorchBackend:
+    def build(self, capacity: Capacity, beside: TorchBackend | None = None) -> TorchBackend:
         torch.cuda.empty_cache()
-        backend = TorchBackend(self._setup, self._weights, capacity, self._device, self._card)
+        backend = TorchBackend(self._setup, self.weights, capacity, self._device, self._card, beside)
         if self._on_gpu:
             self._group.wait_for_all()  # a rank that is still loading would leave the others spinning on their cards
             torch.cuda.reset_peak_memory_stats()
             try:
                 backend.warm_up(capture=self.facts.cuda_graphs)
                 backend.check_kernels()
+                backend.passing_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
             except torch.OutOfMemoryError:
                 if self._group.ranks > 1:  # the others are waiting in a sum
                     raise
         return backend
 
-    def peak_bytes(self, backend: TorchBackend) -> int:
+    def peak_bytes(self, backends: list[TorchBackend]) -> int:
         if not self._on_gpu:
-            return live_bytes(self._weights) + backend.pool_bytes
-        if not backend.is_warm:
+            return sum(backend.held_bytes for backend in backends)
+        if not all(backend.is_warm for backend in backends):
             return self._free_at_start + self.runtime.reserve_bytes
-        passing = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        passing = sum(backend.passing_bytes for backend in backends)
         torch.cuda.empty_cache()
         return int(self._free_at_start - torch.cuda.mem_get_info(self._device)[0] + passing * _WASTE + _LATE_BYTES)
 

@@ -71,7 +71,13 @@ class Stager:
         view = self.view(padded, has_adapters(step))
         used = _lay_out(
             *(step.tokens, step.positions, step.slots, step.ancestors.view(np.int32), step.span_starts),
-            *(step.span_cached, step.span_guesses, step.span_adapters, np.ascontiguousarray(step.page_table)),
+            *(
+                step.span_cached,
+                step.span_guesses,
+                step.span_adapters,
+                step.state_slots,
+                np.ascontiguousarray(step.page_table),
+            ),
             *(self._words, view.starts, self._item_tokens, self._full),
         )
         self._device[:used].copy_(self._host[:used], non_blocking=True)
@@ -93,6 +99,7 @@ class Stager:
                 positions=on["positions"][:padded],
                 slots=on["slots"][:padded],
                 adapters=on["adapters"][:padded] if adapted else None,
+                state_slots=on["state_slots"].view(2, -1)[:, :padded],
                 ancestors=on["ancestors"].view(torch.int64),
                 merges=on["merges"],
                 page_table=on["page_table"],
@@ -116,6 +123,7 @@ class Stager:
             "short": ITEM_WORDS * max(min(padded, self._most_spans), 2 * self._full),
             "long": ITEM_WORDS * (long_items and max(long_items, 2 * self._full)),
             "adapters": rounded,
+            "state_slots": 2 * rounded,
         }
 
 
@@ -129,6 +137,7 @@ def _lay_out(
     span_cached: Ints,
     span_guesses: Ints,
     span_adapters: Ints,
+    state_slots: Ints,
     page_table: Ints,
     words: Ints,
     starts: NDArray[np.int64],
@@ -137,12 +146,15 @@ def _lay_out(
 ) -> int:
     """Fill the sections, and count the words used. The device waits meanwhile, hence Numba."""
     words[: starts[-1]] = 0
-    words[starts[4] : starts[5]] = -1
+    kept = (starts[8] + starts[9]) // 2
+    words[starts[4] : starts[5]] = words[kept : starts[9]] = -1
     for start, values in (
         (starts[0], ancestors),
         (starts[2], tokens),
         (starts[3], positions),
         (starts[4], slots),
+        (starts[8], state_slots[0]),
+        (kept, state_slots[1]),
         (starts[-1], page_table.ravel()),
     ):
         for index in range(len(values)):

@@ -30,6 +30,7 @@ class XlaBackend:
         token_sizes: Sequence[int],
         row_sizes: Sequence[int],
         compile_all: Callable[[list[Recipe]], list[Any]],
+        beside: "XlaBackend | None" = None,
     ) -> None:
         """Steps and slices of logits are padded to the next of these sizes."""
         assert programs.capacity.page_size == PAGE_SIZE and token_sizes[-1] >= programs.capacity.step_tokens
@@ -38,7 +39,9 @@ class XlaBackend:
         self.factors = jax.tree.map(partial(zeros, mesh=programs.mesh), programs.factors(programs.room.slots))
         self._token_sizes, self._row_sizes = token_sizes, row_sizes
         self._buckets = {tokens: programs.bucket(tokens) for tokens in token_sizes}
-        vocab, device = programs.model.config.vocab_size, programs.mesh.local_devices[0]
+        # A program gives back the arrays that it was lent, so a draft's are fetched from the model's for each step.
+        self._beside, self._own = beside, len(programs.model.attentions if beside else programs.kv)
+        vocab, device = programs.model.config.logit_count, programs.mesh.local_devices[0]
         recipes: dict[Any, Recipe] = {
             **{("layers", tokens): programs.layers(bucket) for tokens, bucket in self._buckets.items()},
             **{("head", rows): programs.head(rows) for rows in row_sizes},
@@ -52,25 +55,33 @@ class XlaBackend:
                 for rows in ([] if programs.model.embeds else row_sizes)
                 for name, recipe in zip(Sampler._fields, Sampler.recipes(rows, vocab, device), strict=True)
             },
-            "copy_kv": programs.copy_kv(),
-            "empty_pool": programs.empty_pool(),
+            "copy_kv": programs.copy_kv(self._own),
+            **{("empty_pool", like): programs.empty_pool(like) for like in programs.kv[: self._own]},
             **({"seat_adapter": programs.seat_adapter()} if programs.room.slots else {}),
         }
         self._programs = dict(zip(recipes, compile_all(list(recipes.values())), strict=True))
-        self.kv = [self._programs["empty_pool"]() for _ in programs.kv]
+        self.kv: list[Any] = [self._programs["empty_pool", like]() for like in programs.kv[: self._own]]
         self._hidden = self._logits = self._logit_rows = np.empty(0, np.int32)
+
+    @property
+    def arrays(self) -> object:
+        return self._weights, self.kv, self.factors
 
     @property
     def working_bytes(self) -> int:
         """On each device, by the compiler's account: the hungriest program, beside the results of the last one."""
-        accounts = [program.memory_analysis() for key, program in self._programs.items() if key != "empty_pool"]
+        accounts = [program.memory_analysis() for key, program in self._programs.items() if key[0] != "empty_pool"]
         results = [account.output_size_in_bytes - account.alias_size_in_bytes for account in accounts]
         return int(max(a.temp_size_in_bytes + size for a, size in zip(accounts, results, strict=True)) + max(results))
 
     def forward(self, step: Step) -> None:
         tokens = _next_size(self._token_sizes, len(step.tokens))
         words = self._buckets[tokens].pack(step)
-        self._hidden, self.kv = self._programs["layers", tokens](self._weights, self.factors, self.kv, words)
+        lender, lent = self._beside or self, len(self._recipes.kv) - self._own
+        kv = self.kv + lender.kv[len(lender.kv) - lent :]
+        self._hidden, kv = self._programs["layers", tokens](self._weights, self.factors, kv, words)
+        self.kv = kv[: self._own]
+        lender.kv[len(lender.kv) - lent :] = kv[self._own :]
         self._logit_rows = step.logit_rows
         if len(step.logit_rows):
             self._logits = self._head(0)
@@ -111,7 +122,7 @@ class XlaBackend:
 
         arriving = [
             pair and distribute(pair, programs.shard, programs.mesh, partial(read, weight))
-            for weight, pair in zip(programs.model.table.distinct(), programs.factors(1), strict=True)
+            for weight, pair in zip(programs.model.whole_table.distinct(), programs.factors(1), strict=True)
         ]
         self.factors = self._programs["seat_adapter"](self.factors, arriving, np.int32(slot))
 

@@ -90,9 +90,23 @@ class XlaOps:
     def states(self, x: Array, scale: Array, eps: float) -> Array:
         return _rms_norm(x, scale, eps)
 
+    def copy(self, x: Array) -> Array:
+        return x
+
+    def join(self, *parts: Array) -> Array:
+        return jnp.concatenate(parts, axis=1).astype(self._dtype)
+
+    def remember(self, x: Array, states: Array, step: Staged, is_guess: bool = False) -> Array:
+        token, rows = Token(*step.tokens.T), lax.bitcast_convert_type(x.astype(self._dtype), states.dtype)
+        return states.at[jnp.divmod(token.kept_slot if is_guess else token.slot, PAGE_SIZE)].set(rows, mode="drop")
+
+    def recall(self, states: Array, step: Staged) -> Array:
+        rows = states[jnp.divmod(Token(*step.tokens.T).parent_slot, PAGE_SIZE)]
+        return jnp.asarray(lax.bitcast_convert_type(rows, self._dtype), jnp.float32)
+
     def logits(self, h: Array, weight: Matrix, cap: float | None = None, scale: float = 1.0) -> Array:
         logits = lax.all_gather(_capped(self.linear(h, weight) * scale, cap), AXIS, axis=1, tiled=True)
-        return jnp.asarray(logits[:, : self._shard.config.vocab_size])
+        return jnp.asarray(logits[:, : self._shard.config.logit_count])
 
     def _attention(
         self,

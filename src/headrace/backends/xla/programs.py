@@ -40,7 +40,7 @@ class Programs:
     @cached_property
     def weights(self) -> list[Any]:
         return abstract_weights(
-            self.model.table, self.shard, self.dtype, self.mesh, self.kernels.indexed_dtype(self.dtype)
+            self.model.whole_table, self.shard, self.dtype, self.mesh, self.kernels.indexed_dtype(self.dtype)
         )
 
     @cached_property
@@ -48,7 +48,10 @@ class Programs:
         spec = self.shard.attention(self.model.attentions[0])
         shape = self.capacity.pages, PAGE_SIZE, spec.kv_heads * 2 * spec.head_dim
         dtype = self.kernels.indexed_dtype(FLOAT8 if self.has_8_bit_kv else self.dtype)
-        return [abstract_array(shape, dtype, self.mesh)] * len(self.model.attentions)
+        states = abstract_array((*shape[:2], self.model.state_width), self.kernels.indexed_dtype(self.dtype), self.mesh)
+        return [abstract_array(shape, dtype, self.mesh)] * len(self.model.attentions) + [states] * bool(
+            self.model.state_width
+        )
 
     def factors(self, slots: int) -> list[Any]:
         """Beside `weights`: the adapters of so many slots, or None."""
@@ -57,7 +60,7 @@ class Programs:
             width, (outputs, inputs) = slots * self.room.slot_width(weight), self.shard.fused_shape(weight.parts)
             return tuple(abstract_array((width, size), self.dtype, self.mesh) for size in (inputs, outputs))
 
-        return [pair(weight) if self.room.slot_width(weight) else None for weight in self.model.table.distinct()]
+        return [pair(weight) if self.room.slot_width(weight) else None for weight in self.model.whole_table.distinct()]
 
     def bucket(self, tokens: int) -> Bucket:
         spec = self.shard.attention(self.model.attentions[0])
@@ -94,13 +97,13 @@ class Programs:
         function = self._on_mesh(head, (BY_RANK, _EVERYWHERE), _EVERYWHERE)
         return Recipe(function, (self.outer(self.weights), self._hidden(rows)), self.dtype == np.float32)
 
-    def copy_kv(self) -> Recipe:
+    def copy_kv(self, pools: int) -> Recipe:
         def copy_kv(kv: list[Array], slots: Array) -> list[Array]:
             sources, targets = (jnp.divmod(row, PAGE_SIZE) for row in slots)
             return [pool.at[targets].set(pool[sources], mode="drop") for pool in kv]
 
         function = self._on_mesh(copy_kv, (BY_RANK, _EVERYWHERE), BY_RANK, donate_argnums=0)
-        return Recipe(function, (self.kv, self._shared(np.int32, 2, COPIED_SLOTS)))
+        return Recipe(function, (self.kv[:pools], self._shared(np.int32, 2, COPIED_SLOTS)))
 
     def seat_adapter(self) -> Recipe:
         def seat_adapter(factors: list[Any], arriving: list[Any], slot: Array) -> Any:
@@ -110,14 +113,16 @@ class Programs:
         function = self._on_mesh(seat_adapter, (BY_RANK, BY_RANK, _EVERYWHERE), BY_RANK, donate_argnums=0)
         return Recipe(function, (self.factors(self.room.slots), self.factors(1), self._shared(np.int32)))
 
-    def empty_pool(self) -> Recipe:
+    def empty_pool(self, like: jax.ShapeDtypeStruct) -> Recipe:
         def empty_pool() -> Array:
-            return jnp.zeros((self.capacity.pages, *self.kv[0].shape[1:]), self.kv[0].dtype)
+            return jnp.zeros((self.capacity.pages, *like.shape[1:]), like.dtype)
 
         return Recipe(self._on_mesh(empty_pool, (), BY_RANK), ())
 
     def _table(self, weights: list[Any]) -> Table[Any]:
-        return self.model.table.map(dict(zip(self.model.table.distinct(), weights, strict=True)).__getitem__)
+        return self.model.whole_table.map(
+            dict(zip(self.model.whole_table.distinct(), weights, strict=True)).__getitem__
+        )
 
     def _on_mesh(self, function: Any, inputs: Any, outputs: Any, **settings: Any) -> Any:
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

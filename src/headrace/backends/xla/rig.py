@@ -1,6 +1,7 @@
 """A mesh of JAX's devices, as the opening sees it."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from headrace.backends.xla.programs import Programs
 from headrace.backends.xla.weights import AXIS, bytes_per_device, load_weights
 from headrace.engine.scheduler import Capacity
 from headrace.errors import InputError
+from headrace.models.weights import Weight
 from headrace.plan.runtimes import XLA, XLA_ON_CPU
 from headrace.plan.trials import Trials
 
@@ -70,9 +72,14 @@ class XlaRig:
         multiply = jax.jit(product)
         return lambda: multiply(x, weight).block_until_ready()
 
+    def for_draft(self, setup: Setup) -> "XlaRig":
+        rig = copy.copy(self)
+        rig._setup = setup
+        return rig
+
     def load(self) -> list[int]:
         setup = self._setup
-        self._weights = load_weights(
+        loaded = load_weights(
             setup.model.table,
             setup.source,
             setup.shard(0),
@@ -81,9 +88,10 @@ class XlaRig:
             self._kernels.indexed_dtype(setup.dtype),
             setup.threads,
         )
-        return bytes_per_device(self._weights, self._mesh)
+        self.weights = setup.model.table.map(dict(zip(setup.model.table.distinct(), loaded, strict=True)).__getitem__)
+        return bytes_per_device(loaded, self._mesh)
 
-    def build(self, capacity: Capacity) -> XlaBackend:
+    def build(self, capacity: Capacity, beside: XlaBackend | None = None) -> XlaBackend:
         setup, step_tokens = self._setup, capacity.step_tokens
         features = setup.options.has_8_bit_kv, setup.adapter_room
         programs = Programs(setup.model, setup.shard(0), setup.dtype, capacity, self._mesh, self._kernels, *features)
@@ -91,16 +99,20 @@ class XlaRig:
         most_rows = min(capacity.logit_rows, step_tokens)
         rows = [*(size for size in (1, 8, 64) if 2 * size <= most_rows), most_rows]
         settings = {"xla_gpu_enable_command_buffer": ""} if setup.options.disable_cuda_graph else {}
+        weights: dict[Weight, Any] = {}
+        self.weights.zip(setup.model.whole_table, lambda loaded, weight: weights.setdefault(weight, loaded))
+        compiler = partial(compile_all, threads=setup.threads, options=settings)
         backend = XlaBackend(
-            programs, self._weights, tokens, rows, partial(compile_all, threads=setup.threads, options=settings)
+            programs, [weights[w] for w in setup.model.whole_table.distinct()], tokens, rows, compiler, beside
         )
-        trials = Trials(backend, capacity, setup.model.config.vocab_size)
+        trials = Trials(backend, capacity, setup.model.config.logit_count)
         for size in [] if self._on_cpu else tokens:  # a program's first run loads it onto the device
             trials.run(trials.prompts(min(size, step_tokens), 512, logit_rows=min(size, most_rows)), top_logprobs=1)
         return backend
 
-    def peak_bytes(self, backend: XlaBackend) -> int:
-        return max(bytes_per_device((self._weights, backend.kv, backend.factors), self._mesh)) + backend.working_bytes
+    def peak_bytes(self, backends: list[XlaBackend]) -> int:
+        arrays = {id(array): array for backend in backends for array in jax.tree.leaves(backend.arrays)}
+        return max(bytes_per_device(arrays, self._mesh)) + sum(backend.working_bytes for backend in backends)
 
     def _configure(self, first: int) -> None:
         """JAX reads these as it starts, so in a process where it has, the devices that it made are used."""

@@ -42,6 +42,8 @@ def visibility(token: Token, root: Array, entry: Array, spec: Attention) -> Arra
     ancestors = jnp.where(node < 32, token.low_ancestors, token.high_ancestors)
     is_ancestor = ((ancestors >> (node & 31)) & 1 == 1) & (node > 0) & (node < 64)
     is_plain: Array = entry <= token.plain_to
+    if spec.first_entry:
+        is_plain &= entry >= jnp.minimum(token.position, spec.first_entry)
     return (is_plain & (entry > token.position - spec.window) if spec.window else is_plain) | is_ancestor
 
 

@@ -30,6 +30,8 @@ class Token(NamedTuple):
     low_ancestors: Array
     high_ancestors: Array
     adapter: Array
+    parent_slot: Array  # for a draft, whose state it recalls
+    kept_slot: Array  # and where it keeps its own, or NOWHERE
 
 
 class Item(NamedTuple):
@@ -79,8 +81,8 @@ class Bucket:
         owners, ancestors = spans.repeat(lengths), step.ancestors.view(np.int32).reshape(-1, 2).T
         plain_to = np.minimum(step.positions, roots[owners])
         facts = step.tokens, step.positions, step.slots, owners, plain_to, *ancestors, step.span_adapters[owners]
-        staged.tokens[:count].T[:] = Token(*facts)
-        staged.tokens[count:] = Token(0, 0, NOWHERE, -1, 0, 0, 0, NO_ADAPTER)
+        staged.tokens[:count].T[:] = Token(*facts, *step.draft_slots() & NOWHERE)
+        staged.tokens[count:] = Token(0, 0, NOWHERE, -1, 0, 0, 0, NO_ADAPTER, 0, NOWHERE)
         staged.page_table[: len(spans), : step.page_table.shape[1]] = step.page_table
         kinds = [spans[lengths == 1], spans[lengths > 1]] if len(self.heights) == 2 else [spans]
         for height, tiling, own in zip(self.heights, staged.tilings, kinds, strict=True):

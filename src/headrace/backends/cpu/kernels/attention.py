@@ -50,6 +50,7 @@ class Attend(NamedTuple):
     cap: float  # 0 for none
     temperature_length: int  # 0 for none
     window: int
+    first_entry: int
     positions: Pointer
     ancestors: Pointer
     span_starts: Pointer
@@ -85,9 +86,10 @@ def attend(item: int, thread: int, a: Attend) -> None:
         _clear(merged + row * stride, a.channels)
 
     path_pages = a.path_pages + thread * 3 * 2 * PAGE_SIZE * a.channels
-    first_path_page, pages = _gather_path(a, whole, head, path_pages), _page_lists()
+    pages = _page_lists()
     for number in range(piece.first_sweep, piece.end_sweep):
         sweep = a.sweeps[number]
+        first_path_page = _gather_path(a, sweep, head, path_pages)
         for block in range(sweep.first_block, sweep.end_block):
             _list_pages(a, head, number, block, pages)
             for page in range(max(first_path_page, block * _BLOCK_PAGES), (block + 1) * _BLOCK_PAGES):
@@ -157,9 +159,10 @@ def _attend_block(
     stats, scale = partials + a.channels, np.float32(a.scale * LOG2_E)
     for i in range(height):
         end = a.positions[token + (row + i) // a.group] + 1 - start
+        first = max(end - a.window, min(a.first_entry - start, end - 1))
         if a.cap or a.temperature_length:
             _temper(a, scores + i * BLOCK, count * PAGE_SIZE, start + end - 1)
-        stats[i * stride] = _mask(scores + i * BLOCK, count * PAGE_SIZE, end - a.window, end, scale)
+        stats[i * stride] = _mask(scores + i * BLOCK, count * PAGE_SIZE, first, end, scale)
     for i in range(height):
         stats[i * stride + 1] = _weigh(
             scores + i * BLOCK, count * PAGE_SIZE, scale, stats[i * stride], weights + i * PANEL

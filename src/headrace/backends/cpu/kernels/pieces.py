@@ -12,6 +12,7 @@ class Plan(NamedTuple):
     spans: Pointer
     span_starts: Pointer
     span_cached: Pointer
+    span_guesses: Pointer
     positions: Pointer
     page_table: Pointer
     table_width: Pointer
@@ -36,7 +37,7 @@ def plan(item: int, thread: int, a: Plan) -> None:
     while span < a.spans[0]:
         spans, shared_blocks = _find_sharers(a, span, min(most_spans, a.spans[0] - span))
         if spans > 1:
-            _add_sharers(a, span, spans, shared_blocks)
+            _add_sharers(a, span, 1, a.span_starts[span], spans, shared_blocks)
         else:
             _cut_span(a, span, most)
         span += spans
@@ -50,7 +51,11 @@ def _find_sharers(a: Plan, first: int, most: int) -> tuple[int, int]:
     shared, pages = 0, a.page_table + first * a.table_width[0]
     for count in range(most):
         token = a.span_starts[first + count]
-        if a.span_starts[first + count + 1] > token + 1 or a.positions[token] >= a.window:
+        if (
+            a.span_starts[first + count + 1] > token + 1
+            or a.span_guesses[first + count]
+            or a.positions[token] >= a.window
+        ):
             return max(count, 1), shared
         own, same = pages + count * a.table_width[0], 0
         limit = min(a.positions[token], shared * BLOCK) if count else a.positions[token]
@@ -64,12 +69,12 @@ def _find_sharers(a: Plan, first: int, most: int) -> tuple[int, int]:
 
 
 @kernel
-def _add_sharers(a: Plan, first: int, spans: int, shared_blocks: int) -> None:
-    """One piece, which reads the shared blocks once for all its rows."""
-    first_sweep, token = a.sweep_count[0], a.span_starts[first]
-    _add_sweep(a, first, token, spans, 0, shared_blocks)
-    for i in range(spans):
-        _add_sweep(a, first + i, token + i, 1, shared_blocks, a.positions[token + i] // BLOCK + 1)
+def _add_sharers(a: Plan, first: int, stride: int, token: int, tokens: int, shared_blocks: int) -> None:
+    """One piece, which reads the shared blocks once for all its tokens: those of one span, or one of each."""
+    first_sweep = a.sweep_count[0]
+    _add_sweep(a, first, token, tokens, 0, shared_blocks)
+    for i in range(tokens):
+        _add_sweep(a, first + i * stride, token + i, 1, shared_blocks, a.positions[token + i] // BLOCK + 1)
     _add_piece(a, first_sweep, -1)
 
 
@@ -77,8 +82,13 @@ def _add_sharers(a: Plan, first: int, spans: int, shared_blocks: int) -> None:
 def _cut_span(a: Plan, span: int, most: int) -> None:
     token, end = a.span_starts[span], a.span_starts[span + 1]
     to_entry = a.span_cached[span] - token
+    root = to_entry + end - a.span_guesses[span] - 1
     while token < end:
-        # A guess off the tree's first branch is not at its own entry. It sees other keys, so it goes alone.
+        # A guess off the tree's first branch is not at its own entry. It sees other keys from the root's block on.
+        if token + to_entry >= root >= BLOCK and root + a.span_guesses[span] < a.window and end - token > 1:
+            _add_sharers(a, span, 0, token, min(most, end - token), root // BLOCK)
+            token += most
+            continue
         tokens = 1
         while tokens < min(most, end - token) and a.positions[token + tokens] == token + tokens + to_entry:
             tokens += 1

@@ -139,6 +139,43 @@ def gather(item: int, thread: int, a: Gather) -> None:
             store(a.out + row * a.width + i, load(a.x + a.chosen[row] * a.width + i))
 
 
+class Scatter(NamedTuple):
+    rows: Pointer
+    grain: int
+    chosen: Pointer  # -1 for nowhere
+    x: Pointer
+    out: Pointer
+    width: int
+
+
+@kernel
+def scatter(item: int, thread: int, a: Scatter) -> None:
+    for row in range(*rows_of(item, a.rows, a.grain)):
+        for i in range(0, a.width if a.chosen[row] >= 0 else 0, LANES):
+            store(a.out + a.chosen[row] * a.width + i, load(a.x + row * a.width + i))
+
+
+class Place(NamedTuple):
+    rows: Pointer
+    grain: int
+    x: Pointer
+    true_width: int
+    width: int
+    column: int
+    out: Pointer  # operand
+    out_width: int
+
+
+@kernel
+def place(item: int, thread: int, a: Place) -> None:
+    whole = a.true_width // LANES * LANES if a.column % LANES == 0 else 0
+    for row in range(*rows_of(item, a.rows, a.grain)):
+        for i in range(0, whole, LANES):
+            store(a.out + operand_at(row, a.column + i, a.out_width), load(a.x + row * a.width + i))
+        for i in range(whole, a.true_width):
+            a.out[operand_at(row, a.column + i, a.out_width)] = a.x[row * a.width + i]
+
+
 class Angles(NamedTuple):
     rows: Pointer
     grain: int

@@ -191,10 +191,15 @@ def _race(weights: Pointer, uniform: Pointer, width: int, least: float, key: Any
         if any_above(keep_at_least(load(weights + i), load(weights + i), least), load(uniform + i) * best):
             for token in range(i, i + LANES):
                 if weights[token] >= least and weights[token] > uniform[token] * best:
-                    score = weights[token] / -np.log1p(-(_noise(token, low_word, high_word) + 0.5) / 2**32)
+                    score = weights[token] / wait_of(token, key)
                     if score > best:
                         winner, best = token, score
     return winner
+
+
+@kernel
+def wait_of(token: int, key: Any) -> float:
+    return -np.log1p(-(_noise(token, np.uint32(key), np.uint32(key >> np.uint64(32))) + 0.5) / 2**32)
 
 
 @kernel

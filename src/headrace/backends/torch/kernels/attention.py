@@ -27,6 +27,7 @@ def attend(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,  # 0 for none
     WINDOW: tl.constexpr,  # 0 for none
+    FIRST_ENTRY: tl.constexpr,
     LOG2_TEMPERATURE_LENGTH: tl.constexpr,  # 0 for none
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -69,7 +70,7 @@ def attend(
     start += part * share
     end = tl.minimum(start + share, end)
     open_end = start  # up to here every row sees every key
-    if WINDOW == 0:
+    if WINDOW == 0 and FIRST_ENTRY == 0:
         open_end = tl.maximum(tl.minimum(tl.minimum(first_entry, root) + 1, end) // KEYS * KEYS, start)
 
     await_inputs(OVERLAP)
@@ -88,8 +89,10 @@ def attend(
         wanted = exists[:, None] & (channel < DIM)
         node = tl.minimum(tl.maximum(entry - root, 0), 63).to(tl.int64)
         visible = (entry[None, :] <= plain_to[:, None]) | ((seen[:, None] >> node[None, :]) & 1 != 0)
+        if FIRST_ENTRY > 0:
+            visible &= entry[None, :] >= tl.minimum(position, FIRST_ENTRY)[:, None]
         if WINDOW > 0:
-            is_guess = exists & (entry > root)
+            is_guess = exists & (entry > root) & (entry >= first_entry - first_token)  # a draft's may be cached
             key_position = tl.where(
                 is_guess, tl.load(positions + first_token - first_entry + entry, is_guess, 0), entry
             )
