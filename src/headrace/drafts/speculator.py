@@ -88,12 +88,15 @@ class Speculator:
             self._curve.observe(len(batch.step.tokens), choice.seconds, finished - launched)
         self._rested_at = self._clock()
         spent = launched - began + self._rested_at - finished
-        earned, paid = 1 + choice.gain / budget.tokens, (choice.seconds + spent) / budget.plain_seconds
+        self._settle(1 + choice.gain / budget.tokens, choice.seconds + spent, budget.plain_seconds)
+
+    def _settle(self, earned: float, seconds: float, plain_seconds: float) -> None:
+        """Rests grow by doubling, so that one stall of the machine costs little. One good step ends them."""
+        paid = min(seconds / plain_seconds, earned + 1)
         self._earned += (earned - self._earned) * _BALANCE_RATE
         self._paid += (paid - self._paid) * _BALANCE_RATE
-        # One good step is reason enough to look again, since guesses come in runs.
-        self._rest_seconds = spent / _WASTED_SHARE if self._earned < self._paid and earned < paid else 0.0
-        self._rest_seconds *= self._rest_seconds > budget.plain_seconds
+        lost = (paid - earned) * plain_seconds if self._earned < self._paid else 0.0
+        self._rest_seconds = max(min(lost / _WASTED_SHARE, 2 * self._rest_seconds + plain_seconds / 2), 0)
 
     def forget(self) -> None:
         self._nursery.forget()
