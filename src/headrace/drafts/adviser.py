@@ -15,7 +15,7 @@ from headrace.engine.step import DRAW, MAX_TREE_NODES, NO_ADAPTER, Drafting, Dra
 from headrace.models.base import Model
 
 _NODES = np.arange(MAX_TREE_NODES)
-_HOPED_YIELD = 0.8  # tokens gained for each unit of chance that a pass reads
+_HOPED_YIELD = 1.2  # tokens gained for each unit of doubt that a pass reads
 _LEARNING_RATE, _HOPE_RATE = 0.03, 0.002
 
 
@@ -45,7 +45,7 @@ class Adviser:
         self._yields += (_HOPED_YIELD - self._yields) * _HOPE_RATE  # so that what failed is tried again one day
         for turn in range(len(self._yields)):
             trees, nodes = self._unread(may_read, occasion.spare_tokens)
-            mass = nursery.chances[trees, nodes].cumsum()
+            mass = nursery.doubts[trees, nodes].cumsum()
             seconds = self._curve.seconds(np.arange(1, len(trees) + 1), context)
             profits = self._yields[turn] * mass - budget.worth * seconds
             if not len(trees) or profits[last := int(profits.argmax())] <= 0:
@@ -61,8 +61,8 @@ class Adviser:
     def _unread(self, may_read: NDArray[np.bool_], most: int) -> tuple[Indices, Indices]:
         """Likeliest first, and so each after its parent."""
         nursery, size = self._nursery, self._nursery.size
-        places, depths = nursery.places[:size], np.bitwise_count(nursery.ancestors[:size])
-        wanted = (places < 0) & (nursery.counts[:size, None] >= _NODES) & (depths <= nursery.depths[:size, None])
+        places = nursery.places[:size]
+        wanted = (places < 0) & (nursery.counts[:size, None] >= _NODES) & (nursery.doubts[:size] > 0)
         if self._needs_parents:
             wanted[:, 1:] &= np.take_along_axis(places, nursery.parents[:size, 1:].clip(0), axis=1) >= 0
         room = np.minimum(nursery.rooms[:size] + 1 - nursery.read_counts[:size], self._width) * may_read

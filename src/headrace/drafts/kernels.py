@@ -29,6 +29,7 @@ _LONGEST_MATCH, _SHORT_MATCHES, _SCAN_BLOCK = 32, 32, 64
 _SHARPNESS, _ADVICE_SHARPNESS = 1.5, 4.0  # a greedy model takes its best guess more often than its chance says
 _STRAY = 1e-3  # the share of any one token in what a source leaves unnamed
 _SUREST = 0.995
+_COPYING, _COPYING_RATE = 0.7, 0.1
 _MEMORY, _RECORD_MEMORY, _TRACK_MEMORY = 400.0, 12.0, 60.0  # observations
 _CHILDREN = 2 * WIDTH
 
@@ -44,13 +45,18 @@ class Shared(NamedTuple):
     history_width: int
     known: Pointer
     salts: Pointer
+    stop_ids: Pointer
+    stop_width: int
     # What has been learned
     records: Pointer
     record_floats: Pointer  # the same memory
     table_tokens: Pointer  # [vocabulary, WIDTH]
     table_chances: Pointer
-    trust: Pointer  # [kinds, sources, grades, 2]: how often a source was right, of how often it had a say
-    track_records: Pointer  # [kinds, advised or not, levels, 2]: guesses that were right, and that were expected to be
+    trust: (
+        Pointer  # [kinds, copying or not, sources, grades, 2]: how often a source was right, of how often it had a say
+    )
+    track_records: Pointer  # [kinds, copying or not, advised or not, levels, 2]: guesses that were right, and that were expected to be
+    copied_shares: Pointer  # [rows]: how much of late a lookup would have got right
     first_source: int
     end_source: int  # of those that are not advice
     # For each tree
@@ -76,6 +82,7 @@ class Shared(NamedTuple):
     parents: Pointer
     ancestors: Pointer
     chances: Pointer
+    doubts: Pointer  # the chance of reaching a node, and then not going on to its likeliest guess
     places: Pointer  # among the nodes that were read, or -1
     # The step that checked them, each [logit rows]
     logit_rows: int
@@ -98,18 +105,27 @@ def grow(item: int, thread: int, a: Shared) -> None:
         at, text, root = tree * NODES, a.history + a.rows[tree] * a.history_width, a.roots[tree]
         a.tokens[at], a.parents[at], a.ancestors[at], a.chances[at] = text[root - 1], -1, 1, 1
         a.places[at], node, count = 0 if a.read_counts[tree] else -1, 0, 0
-        while node < a.rooms[tree]:
-            depth = _write_path(a, at, node, text + root)
-            if depth < a.depths[tree] and a.chances[at + node] > a.floor:
+        while True:
+            depth, first_bud, a.doubts[at + node] = _write_path(a, at, node, text + root), count, 0
+            if node < a.rooms[tree] and depth < a.depths[tree] and not (node and _stops(a, tree, a.tokens[at + node])):
                 count = _bud(a, tree, node, text, root + depth, buds, bud_chances, count)
+                a.doubts[at + node] = a.chances[at + node] - (bud_chances[first_bud] if count > first_bud else 0)
             best = _likeliest(bud_chances, count)
-            if best < 0 or bud_chances[best] <= a.floor:
+            if best < 0 or node == a.rooms[tree]:
                 break
             node, token, parent = node + 1, buds[2 * best], buds[2 * best + 1]
             a.tokens[at + node], a.parents[at + node], a.chances[at + node] = token, parent, bud_chances[best]
             a.ancestors[at + node] = a.ancestors[at + parent] | np.uint64(1) << np.uint64(node)
             a.places[at + node], bud_chances[best] = _read_child(a, tree, a.places[at + parent], token), 0
         a.counts[tree] = node
+
+
+@kernel
+def _stops(a: Shared, tree: int, token: int) -> bool:
+    found = False
+    for i in range(a.stop_width):
+        found |= a.stop_ids[a.rows[tree] * a.stop_width + i] == token
+    return found
 
 
 @kernel
@@ -180,7 +196,8 @@ def _mix(
 @kernel
 def _track_record(a: Shared, tree: int, grades: Pointer, chance: float) -> Pointer:
     level = min(int(np.sqrt(chance) * LEVELS), LEVELS - 1)
-    return a.track_records + ((a.kinds[tree] * 2 + (grades[ADVICE] >= 0)) * LEVELS + level) * 2
+    case = (a.kinds[tree] * 2 + _is_copying(a, tree)) * 2 + (grades[ADVICE] >= 0)
+    return a.track_records + (case * LEVELS + level) * 2
 
 
 @kernel
@@ -204,7 +221,14 @@ def _add(tokens: Pointer, chances: Pointer, size: int, most: int, token: int, ch
 
 @kernel
 def _trust(a: Shared, tree: int, source: int, grade: int) -> Pointer:
-    return a.trust + ((a.kinds[tree] * SOURCES + source) * GRADES + grade) * 2
+    case = a.kinds[tree] * 2 + (source >= LOOKUP and _is_copying(a, tree))
+    return a.trust + ((case * SOURCES + source) * GRADES + grade) * 2
+
+
+@kernel
+def _is_copying(a: Shared, tree: int) -> bool:
+    """A match of the same length is worth far more in a reply that is mostly a copy."""
+    return a.copied_shares[a.rows[tree]] > _COPYING
 
 
 @kernel
@@ -358,6 +382,8 @@ def _weigh_sources(a: Shared, tree: int, text: Pointer, end: int, place: int, tr
             # Neither 0 nor 1 could ever be left again.
             right = min(max(credit[source], 0.002 * reached), 0.998 * reached)
             trust[0], trust[1] = trust[0] * fading + right / total, trust[1] * fading + reached / total
+    was_copied = grades[LOOKUP] >= 0 and tokens[LOOKUP * WIDTH + _likeliest(chances + LOOKUP * WIDTH, WIDTH)] == truth
+    a.copied_shares[a.rows[tree]] += (was_copied - a.copied_shares[a.rows[tree]]) * _COPYING_RATE
 
 
 @kernel

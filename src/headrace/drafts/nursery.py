@@ -34,26 +34,25 @@ class Nursery:
         self._kinds, self._forced, self._temperatures = each(np.int64), each(np.int64), each(np.float32)
         self.tokens, self.parents, self.places = (each(np.int32, nodes) for _ in range(3))
         self.read_tokens, self.read_parents = each(np.int32, nodes), each(np.int32, nodes)
-        self.ancestors, self._keys, self.chances = (
-            each(np.uint64, nodes),
-            each(np.uint64, nodes),
-            each(np.float32, nodes),
-        )
+        self.ancestors, self._keys = each(np.uint64, nodes), each(np.uint64, nodes)
+        self.chances, self.doubts = each(np.float32, nodes), each(np.float32, nodes)
         self.advice_tokens, self.advice_logprobs = each(np.int32, nodes, WIDTH), each(np.float32, nodes, WIDTH)
         self._records = zeros(layout.RECORDS * layout.RECORD_WORDS, np.int32)
-        self._trust = np.empty((layout.KINDS, SOURCES, GRADES, 2), np.float32)
-        self._track_records = np.empty((layout.KINDS, 2, layout.LEVELS, 2), np.float32)
-        self._state: Rows | None = None
+        self._trust = np.empty((layout.KINDS, 2, SOURCES, GRADES, 2), np.float32)
+        self._track_records = np.empty((layout.KINDS, 2, 2, layout.LEVELS, 2), np.float32)
+        self._copied_shares = each(np.float32)
         self._reset_trust()
         names = "rows roots kinds temperatures keys rooms depths read_counts read_tokens read_parents advice_tokens"
-        names += " advice_logprobs counts tokens parents ancestors chances places forced records trust track_records"
+        names += " advice_logprobs counts tokens parents ancestors chances doubts places forced records trust track_records copied_shares"
         own = {name.lstrip("_"): value for name, value in vars(self).items()}
         self._call = Call(
             "headrace.drafts.kernels.grow",
             *(counter(1), 1, 1),
             **{name: own[name] for name in names.split()},
-            **dict.fromkeys(("history", "known", "positions", "row_tokens", "drawn", "top_tokens"), _NO_INTS),
-            **dict.fromkeys(("history_width", "trees", "logit_rows", "top_width"), 0),
+            **dict.fromkeys(
+                ("history", "known", "stop_ids", "positions", "row_tokens", "drawn", "top_tokens"), _NO_INTS
+            ),
+            **dict.fromkeys(("history_width", "stop_width", "trees", "logit_rows", "top_width"), 0),
             **dict.fromkeys(("owners", "row_parents"), _NO_INDICES),
             salts=self._keys,
             record_floats=self._records.view(np.float32),
@@ -69,11 +68,9 @@ class Nursery:
 
     def plant(self, state: Rows, rows: Indices) -> None:
         """One tree for each row. `rooms` and `depths` are the caller's to set."""
-        if state is not self._state:
-            self._state = state
-            self._call.rebind(
-                history=state.tokens, history_width=state.tokens.shape[1], known=state.known, salts=state.salts
-            )
+        if state.stop_ids is not self._call.arguments["stop_ids"]:  # which is replaced when it is widened
+            self._call.rebind(history=state.tokens, history_width=state.tokens.shape[1], known=state.known)
+            self._call.rebind(salts=state.salts, stop_ids=state.stop_ids, stop_width=state.stop_ids.shape[1])
         self.size = size = len(rows)
         draws = state.draws[rows]
         self.rows[:size], self.roots[:size], self.read_counts[:size] = rows, state.known[rows], 0
@@ -81,6 +78,7 @@ class Nursery:
         self._kinds[:size] = (
             is_sampled + layout.GUIDED * state.is_guided[rows] + layout.ADAPTED * (state.adapter[rows] >= 0)
         )
+        self._copied_shares[rows[state.known[rows] == state.prompt_length[rows]]] = 0.5
         if is_sampled.any():
             self._keys[:size] = noise_keys(draws["key"][:, None], state.known[rows, None] + _DEPTHS)
         self._call.rebind(trees=size)
@@ -117,3 +115,4 @@ class Nursery:
         weights[:] = 0.4 + 0.06 * grades
         weights[layout.LOOKUP], weights[layout.ADVICE] = 0.15 + 0.1 * grades, 0.8
         self._trust[..., 0], self._trust[..., 1] = weights * _PRIOR_OBSERVATIONS, _PRIOR_OBSERVATIONS
+        self._trust[:, 1, layout.LOOKUP, :, 0] = (0.6 + 0.05 * grades) * _PRIOR_OBSERVATIONS
