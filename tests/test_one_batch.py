@@ -10,7 +10,7 @@ from headrace.backends.torch.plain import PlainOps
 from headrace.errors import EngineError
 from headrace.options import Options
 from headrace.workshop import one_batch
-from headrace.workshop.bench_options import OneBatch
+from headrace.workshop.options import OneBatch
 
 BACK_ENDS = {"cpu": [], "torch": ["--backend", "torch"], "two-ranks": ["--tp", 2]}
 

@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 import headrace
 from headrace.errors import EngineError, InputError
 from headrace.options import Address, Options, checked
-from headrace.workshop.bench_options import OneBatch, Workload
+from headrace.workshop.options import OneBatch, Training, Workload
 
 T = TypeVar("T")
 Flat = Annotated[T, Parameter(name="*")]
@@ -122,6 +122,14 @@ def bench(workload: Flat[Workload] = _WORKLOAD) -> None:
     run(_checked(workload))
 
 
+@app.command
+def train_draft(options: Flat[Options] = _OPTIONS, *, training: Flat[Training]) -> None:
+    """Train an EAGLE-3 head on the model's own answers. Run it again to go on after an interruption."""
+    from headrace.training.run import run
+
+    run(_talkative(options), _checked(training))
+
+
 @one_batch_app.default
 def one_batch(options: Flat[Options] = _OPTIONS, *, plan: Flat[OneBatch] = _ONE_BATCH) -> None:
     """Time the model on fixed batches, with no scheduler, or check its logits."""
@@ -139,7 +147,7 @@ def _talkative(options: Options) -> Options:
 
 
 def main(command: App = app) -> None:
-    if command is app and sys.argv[1:2] != ["plan"]:
+    if command is app and sys.argv[1:2] not in (["plan"], ["train-draft"]):
         # This process only handles text. If transformers finds torch, it spends a second and 230 MB importing it.
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:

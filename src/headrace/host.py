@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,9 +32,8 @@ def cache_folder() -> Path:
 def write_whole(path: Path, data: bytes) -> None:
     """Another process finds the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(data)
-    Path(file.name).replace(path)
+    (part := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(data)
+    part.replace(path)
 
 
 def usable_cores() -> int:

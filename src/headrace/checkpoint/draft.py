@@ -1,8 +1,6 @@
 """Opening a draft model: an EAGLE head, a small model, or a 4-bit copy of the model itself."""
 
 import copy
-import hashlib
-import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.checkpoint.dummy import DummyTensors
-from headrace.checkpoint.folder import PICKLED, read_config, weight_files
+from headrace.checkpoint.folder import read_config, weight_files
+from headrace.checkpoint.pickled import as_safetensors
 from headrace.checkpoint.pretrained import Safetensors
 from headrace.checkpoint.quantising import by_kind
 from headrace.checkpoint.source import encode, open_source
 from headrace.checkpoint.tensor_files import Entry, list_tensors
 from headrace.checkpoint.tensors import BFLOAT16, TensorSource
 from headrace.errors import InputError
-from headrace.host import cache_folder, write_whole
 from headrace.models import build_model
 from headrace.models.base import Model
 from headrace.models.coding import Coding
@@ -38,7 +36,7 @@ class Draft(NamedTuple):
 
 def open_draft(path: Path, target: Model, dtype: np.dtype[Any], options: Options) -> Draft:
     config, asked, is_dummy = read_config(path), options.speculative_algorithm, options.load_format == "dummy"
-    folder = path if is_dummy or path.is_file() else _as_safetensors(path)
+    folder = path if is_dummy or path.is_file() else as_safetensors(path)
     files = [] if is_dummy or path.is_file() else weight_files(folder)
     stored = {entry.name.removeprefix("model."): entry for file in files for entry in list_tensors(file)}
     kind = _kind(stored, config) if stored or asked == "AUTO" else asked
@@ -84,29 +82,3 @@ def _kind(stored: dict[str, Entry], config: dict[str, Any]) -> str:
         return "EAGLE3"
     is_eagle = "fc.weight" in stored if stored else config.get("num_hidden_layers") == 1
     return "EAGLE" if is_eagle else "STANDALONE"
-
-
-def _as_safetensors(folder: Path) -> Path:
-    """A folder with the same weights. Those that torch saved are converted once, into the cache."""
-    if weight_files(folder)[0].exists() or not (file := folder / PICKLED).is_file():
-        return folder
-    facts = file.resolve(), file.stat().st_size, file.stat().st_mtime_ns
-    converted = cache_folder() / "drafts" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32] / "model.safetensors"
-    try:
-        list_tensors(converted)
-    except InputError:
-        write_whole(converted, _converted(file))
-    return converted.parent
-
-
-def _converted(file: Path) -> bytes:
-    try:
-        import torch
-        from safetensors.torch import save
-    except ImportError:
-        raise InputError(f'{file} needs PyTorch to be read. Install it with `pip install "torch>=2.11"`.') from None
-    try:
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
-        return bytes(save({name: tensor.clone().contiguous() for name, tensor in tensors.items()}))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError, KeyError):
-        raise InputError(f"{file} is damaged, or holds more than tensors. Download it again.") from None

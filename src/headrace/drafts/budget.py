@@ -47,6 +47,16 @@ class Curve:
         self._seconds[above - 1] *= math.exp(_SHAPE_RATE * surprise * (1 - share))
 
 
+class FixedPrice(Curve):
+    """Every step costs the same, and experience changes nothing."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(StepCosts([1, _LARGEST_STEP - 1], [seconds] * 2, 0.0, 0.0))
+
+    def observe(self, tokens: int, expected: float, seconds: float) -> None:
+        pass
+
+
 class Choice(NamedTuple):
     counts: NDArray[np.int64]  # guesses, for each tree
     gain: float  # tokens that they are expected to add

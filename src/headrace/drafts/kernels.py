@@ -52,10 +52,9 @@ class Shared(NamedTuple):
     record_floats: Pointer  # the same memory
     table_tokens: Pointer  # [vocabulary, WIDTH]
     table_chances: Pointer
-    trust: (
-        Pointer  # [kinds, copying or not, sources, grades, 2]: how often a source was right, of how often it had a say
-    )
-    track_records: Pointer  # [kinds, copying or not, advised or not, levels, 2]: guesses that were right, and that were expected to be
+    # Each begins [kinds, copying or not], and ends with 2: how often it was right, of how often it might have been
+    trust: Pointer  # [sources, grades]
+    track_records: Pointer  # [advised or not, levels]
     copied_shares: Pointer  # [rows]: how much of late a lookup would have got right
     first_source: int
     end_source: int  # of those that are not advice

@@ -43,7 +43,8 @@ class Nursery:
         self._copied_shares = each(np.float32)
         self._reset_trust()
         names = "rows roots kinds temperatures keys rooms depths read_counts read_tokens read_parents advice_tokens"
-        names += " advice_logprobs counts tokens parents ancestors chances doubts places forced records trust track_records copied_shares"
+        names += " advice_logprobs counts tokens parents ancestors chances doubts places forced"
+        names += " records trust track_records copied_shares"
         own = {name.lstrip("_"): value for name, value in vars(self).items()}
         self._call = Call(
             "headrace.drafts.kernels.grow",

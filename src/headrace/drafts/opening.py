@@ -5,7 +5,7 @@ import hashlib
 from headrace.backends.setup import Opened, Setup
 from headrace.drafts import layout
 from headrace.drafts.adviser import Adviser
-from headrace.drafts.budget import Curve
+from headrace.drafts.budget import Curve, FixedPrice
 from headrace.drafts.nursery import Nursery
 from headrace.drafts.speculator import Ceilings, Speculator
 from headrace.drafts.table import FirstGuesses, first_guesses
@@ -16,8 +16,8 @@ _USUAL_PASSES, _USUAL_WIDTH = 8, 12
 _SAMPLED_ROWS = 4
 
 
-def open_drafter(opened: Opened, only_the_model: bool = False) -> Speculator | None:
-    """On rank 0, before any request. `only_the_model` leaves the draft model without the other sources, to judge it."""
+def open_drafter(opened: Opened, only_the_model: bool = False, is_free: bool = False) -> Speculator | None:
+    """On rank 0, before any request. To judge a draft model, it can be left alone, and given trees for nothing."""
     setup, options, capacity = opened.setup, opened.setup.options, opened.capacity
     if not (options.drafts and opened.costs):
         return None
@@ -29,11 +29,11 @@ def open_drafter(opened: Opened, only_the_model: bool = False) -> Speculator | N
     nursery = Nursery(capacity.max_running_requests, table, sources, min(width or layout.WIDTH, layout.WIDTH))
     adviser = None
     if setup.draft and opened.draft_costs:
-        draft, curve = setup.draft, Curve(opened.draft_costs)
+        draft, curve = setup.draft, FixedPrice(1e-3) if is_free else Curve(opened.draft_costs)
         sizes = depth or _USUAL_PASSES, width or _USUAL_WIDTH
         adviser = Adviser(nursery, opened.drafting, draft.model, draft.token_ids, curve, *sizes)
     ceilings = Ceilings(options.speculative_num_draft_tokens - 1, depth or MAX_TREE_NODES)
-    return Speculator(nursery, Curve(opened.costs), ceilings, adviser)
+    return Speculator(nursery, FixedPrice(1e3) if is_free else Curve(opened.costs), ceilings, adviser)
 
 
 def _identity(setup: Setup) -> tuple[str, str]:

@@ -21,6 +21,11 @@ from headrace.models.weights import Axis, Table, Weight, linear, scale
 _LAYER = "model.layers.0"
 
 
+def usual_taps(depth: int) -> tuple[int, ...]:
+    """The layers whose inputs EAGLE-3 reads."""
+    return 2, depth // 2, depth - 3
+
+
 class _Features(msgspec.Struct):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None  # of the layers' outputs
     use_aux_hidden_state: Literal[True] = True
@@ -106,7 +111,7 @@ class Eagle3(Eagle):
     def __init__(self, raw_config: dict[str, Any], target: Model, stored: Collection[str]) -> None:
         depth = len(target.attentions)
         named = (msgspec.convert(raw_config, EagleConfig).eagle_config or _Features()).eagle_aux_hidden_state_layer_ids
-        self.taps_of_target = tuple(layer + 1 for layer in named) if named else (2, depth // 2, depth - 3)
+        self.taps_of_target = tuple(layer + 1 for layer in named) if named else usual_taps(depth)
         if not all(0 <= layer <= depth for layer in self.taps_of_target):
             raise InputError(f"The EAGLE head reads layers {self.taps_of_target}, and the model has {depth}.")
         super().__init__(raw_config, target, stored)

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-import msgspec
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 
 from headrace.errors import EngineError, InputError
 from headrace.terminal import progress_bar
-from headrace.workshop.bench_options import Workload
+from headrace.workshop.options import Workload
+from headrace.workshop.prompt_files import Messages, as_messages, read_prompts
 
 Json = dict[str, Any]
 
@@ -29,13 +29,6 @@ _WORDS = (
 )
 _PERCENTILES = 50, 90, 99
 _SILENCE_SECONDS = 600
-
-
-class _Row(msgspec.Struct):
-    prompt: str | None = None
-    question: str | None = None
-    turns: list[str] = []
-    messages: list[Json] = []
 
 
 @dataclass
@@ -63,8 +56,8 @@ def run(workload: Workload) -> None:
         raise EngineError(f"{len(failed)} of {len(timings)} requests failed, the first with: {failed[0].error}")
 
 
-def _as_fields(text: str, route: str) -> Json:
-    return {"messages": [{"role": "user", "content": text}]} if route == "chat" else {"prompt": text}
+def _as_fields(prompt: str | Messages, route: str) -> Json:
+    return {"messages": as_messages(prompt)} if route == "chat" else {"prompt": prompt}
 
 
 def _random_prompts(workload: Workload, generator: random.Random) -> list[Json]:
@@ -73,27 +66,10 @@ def _random_prompts(workload: Workload, generator: random.Random) -> list[Json]:
 
 
 def _read_prompts(path: Path, route: str) -> list[Json]:
-    try:
-        lines = path.read_text("utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} cannot be read as UTF-8 text: {error}.") from None
-    prompts = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            row = msgspec.json.decode(line, type=_Row) if line.strip() else None
-        except msgspec.DecodeError as error:
-            raise InputError(f"Line {number} of {path} is not a JSON object with a prompt: {error}.") from None
-        if row and (text := row.prompt or row.question or next(iter(row.turns), None)):
-            prompts.append(_as_fields(text, route))
-        elif row and row.messages and route == "chat":
-            prompts.append({"messages": row.messages})
-        elif row:
-            raise InputError(
-                f"Line {number} of {path} has no prompt, question or turns, nor messages for --route chat."
-            )
-    if not prompts:
-        raise InputError(f"{path} has no prompts.")
-    return prompts
+    prompts = read_prompts(path)
+    if route != "chat" and (chats := [number for number, prompt in prompts.items() if not isinstance(prompt, str)]):
+        raise InputError(f"Line {chats[0]} of {path} has messages, which need --route chat.")
+    return [_as_fields(prompt, route) for prompt in prompts.values()]
 
 
 async def _send_all(workload: Workload, prompts: list[Json], generator: random.Random) -> list[_Timing]:

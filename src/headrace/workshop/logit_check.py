@@ -13,8 +13,8 @@ from headrace.frontend.sources import Sources
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.tokenizer import Tokenizer
 from headrace.worker import load
-from headrace.workshop.bench_options import OneBatch
 from headrace.workshop.lockstep import Lockstep, leading
+from headrace.workshop.options import OneBatch
 
 PROMPTS = "The capital of France is", "Water boils at a temperature of", "Today is a sunny day and I would like to"
 # Of the error in the logits, relative to their spread. Rounding to bfloat16 gives up to 0.1, and a wrong shard about 1.

@@ -18,9 +18,9 @@ from headrace.frontend.engines import Engines
 from headrace.frontend.sources import fetch_sources
 from headrace.options import Options
 from headrace.placement import leads
-from headrace.workshop.bench_options import OneBatch
 from headrace.workshop.lockstep import Lockstep, leading, pages_each
 from headrace.workshop.logit_check import PROMPTS, check_logits
+from headrace.workshop.options import OneBatch
 
 
 def run(options: Options, plan: OneBatch) -> None:

@@ -1,4 +1,4 @@
-"""The options of `headrace bench` and `bench_one_batch`."""
+"""The options of `headrace bench`, `bench_one_batch` and `headrace train-draft`."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -65,3 +65,19 @@ class OneBatch:
     """With --correct, prompts are prefilled in two parts, the first this long."""
     tolerance: Annotated[float, msgspec.Meta(gt=0)] | None = None
     """With --correct, the largest error allowed, relative to the logits' spread. By default it follows the dtype."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What a head learns from. More prompts make a better one."""
+
+    output: str
+    """A new folder for the head, or that of a run to resume."""
+    data: str | None = None
+    """A JSON Lines file of prompts, as for `headrace bench`. By default the model writes its own."""
+    prompts: Annotated[int, msgspec.Meta(gt=1)] | None = None
+    """How many to answer. By default all of --data, or 4,000."""
+    answer_tokens: Annotated[int, msgspec.Meta(gt=1, le=1024)] = 256
+    """The longest answer."""
+    epochs: Positive = 3
+    """How often each answer is learned from."""

@@ -1,0 +1,1 @@
+"""`headrace train-draft`: an EAGLE-3 head, learned from the model's own answers."""
