@@ -34,7 +34,7 @@ QWEN3_30B = {
     "head_dim": 128,
     "torch_dtype": "bfloat16",
 }
-DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True}
+DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_algorithm": "NONE"}
 PROMPT_TOKENS, REPLY_TOKENS, ROUNDS = 512, 128, 3
 
 

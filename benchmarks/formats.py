@@ -24,7 +24,7 @@ from headrace.options import Options
 
 ROUNDS = 5
 ADAPTERS, RANK = 8, 16
-FLAGS: dict[str, Any] = {"disable_radix_cache": True}
+FLAGS: dict[str, Any] = {"disable_radix_cache": True, "speculative_algorithm": "NONE"}
 
 
 def rate(engine: headrace.Engine, streams: int, prompt: int, new: int, **fields: Any) -> float:

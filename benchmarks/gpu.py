@@ -118,6 +118,7 @@ def main() -> None:
             "device": "cuda",
             "load_format": "dummy",
             "skip_tokenizer_init": True,
+            "speculative_algorithm": "NONE",
             "log_level": "info",
         } | args.flags
         headrace.Engine(folder, **flags).shutdown()  # compiles the kernels, if this is the first time

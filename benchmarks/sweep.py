@@ -11,6 +11,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import headrace
@@ -73,9 +74,10 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     work, speeds = workloads(args.trace), {}
+    start = partial(headrace.Engine, args.model, speculative_algorithm="NONE")
     for setting, value in ((setting, value) for setting, values in SETTINGS.items() for value in values):
         ratios = defaultdict(list)
-        with headrace.Engine(args.model) as usual, headrace.Engine(args.model, **{setting: value}) as other:
+        with start() as usual, start(**{setting: value}) as other:
             # In turns, and each first in turn, because a machine's speed drifts.
             for turn, (name, lengths) in itertools.product(range(args.rounds), work.items()):
                 times = {engine: seconds(engine, lengths) for engine in (usual, other)[:: (-1) ** turn]}

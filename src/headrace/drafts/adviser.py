@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.drafts.budget import Budget, Choice, Curve
+from headrace.drafts.budget import Budget, Choice
+from headrace.drafts.curve import Curve
 from headrace.drafts.layout import WIDTH
 from headrace.drafts.nursery import Nursery
 from headrace.engine.guessing import Occasion
@@ -15,8 +16,8 @@ from headrace.engine.step import DRAW, MAX_TREE_NODES, NO_ADAPTER, Drafting, Dra
 from headrace.models.base import Model
 
 _NODES = np.arange(MAX_TREE_NODES)
-_HOPED_YIELD = 1.2  # tokens gained for each unit of doubt that a pass reads
-_LEARNING_RATE, _HOPE_RATE = 0.03, 0.002
+_HOPED_YIELD = 1.3  # tokens gained for each unit of doubt that a pass reads
+_MEMORY, _HOPE_RATE = 24.0, 0.002  # the first in units of doubt
 
 
 class Adviser:
@@ -36,17 +37,20 @@ class Adviser:
         self._needs_parents, self._width, self._clock = model.recalls_states, width, clock
         self._yields = np.full(passes, _HOPED_YIELD)
 
-    def advise(self, occasion: Occasion, spans: Indices, budget: Budget, regrow: Callable[[], Choice]) -> Choice:
-        nursery, choice = self._nursery, regrow()
+    def advise(
+        self, occasion: Occasion, spans: Indices, budget: Budget, choice: Choice, regrow: Callable[[], Choice]
+    ) -> Choice:
+        nursery = self._nursery
         rows = nursery.rows[: nursery.size]
         # The draft reads what the model has computed, so the root must be all that a span has left.
         may_read = (occasion.counts[spans] == 1) & (nursery.depths[: len(rows)] > 0) & (nursery.roots[: len(rows)] > 1)
-        context = float(nursery.roots[: len(rows)].sum())
+        context, tolls = float(nursery.roots[: len(rows)].sum()), self._curve.guess_seconds(nursery.roots[: len(rows)])
         self._yields += (_HOPED_YIELD - self._yields) * _HOPE_RATE  # so that what failed is tried again one day
         for turn in range(len(self._yields)):
             trees, nodes = self._unread(may_read, occasion.spare_tokens)
-            mass = nursery.doubts[trees, nodes].cumsum()
-            seconds = self._curve.seconds(np.arange(1, len(trees) + 1), context)
+            # Even a sure guess is worth only what is left once it has paid for its place in the step.
+            mass = nursery.doubts[trees, nodes].cumsum() * max(1 - budget.floor, 0)
+            seconds = self._curve.seconds(np.arange(1, len(trees) + 1), context) + tolls[trees].cumsum()
             profits = self._yields[turn] * mass - budget.worth * seconds
             if not len(trees) or profits[last := int(profits.argmax())] <= 0:
                 break
@@ -55,7 +59,8 @@ class Adviser:
                 break
             before, choice = choice, regrow()
             self._curve.observe(count, float(seconds[count - 1]), self._clock() - started)
-            self._yields[turn] += ((choice.profit - before.profit) / mass[last] - self._yields[turn]) * _LEARNING_RATE
+            surprise = choice.profit - before.profit - self._yields[turn] * mass[last]
+            self._yields[turn] += surprise / (mass[last] + _MEMORY)
         return choice
 
     def _unread(self, may_read: NDArray[np.bool_], most: int) -> tuple[Indices, Indices]:

@@ -1,60 +1,13 @@
-"""What a step costs, by the curve that was measured at start and by the steps since, and which guesses repay that."""
+"""Which guesses repay the time that they add to a step."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.plan.trials import StepCosts
+from headrace.drafts.curve import Curve, Doubles
 
-Doubles = NDArray[np.float64]
-
-_LARGEST_STEP = 1 << 24
-_DRIFT_RATE, _SHAPE_RATE = 0.2, 0.03
-_RETURN_RATE = 0.003  # to the measured shape, or a size that once seemed dear would never be tried again
-_MOST_SURPRISE = 0.3  # in logarithms; a step that something else held up says little
 _SLOPE_REACH = np.array([4, 16, 64])  # guesses for each request
-
-
-class Curve:
-    """The machine's speed drifts quickly and moves all sizes alike. What is left of a surprise belongs to that size."""
-
-    def __init__(self, costs: StepCosts) -> None:
-        self._costs, self._speed = costs, 1.0
-        # Past the last size that was measured, a step is bound by arithmetic.
-        self._tokens = np.array([*costs.tokens, _LARGEST_STEP])
-        seconds = np.maximum.accumulate(costs.seconds)
-        self._measured = np.append(seconds, seconds[-1] * _LARGEST_STEP / costs.tokens[-1])
-        self._seconds = self._measured.copy()
-
-    def seconds(self, tokens: int | NDArray[np.integer], context: float) -> Doubles:
-        """`context` is the cached tokens of all spans."""
-        own = np.interp(tokens, self._tokens, self._seconds) + context * self._costs.context_token_seconds
-        return np.asarray(own * self._speed)
-
-    def guess_seconds(self, contexts: NDArray[np.integer]) -> Doubles:
-        """Beyond the curve, for one guess in each of these contexts."""
-        return contexts * (self._costs.guess_context_token_seconds * self._speed)
-
-    def observe(self, tokens: int, expected: float, seconds: float) -> None:
-        surprise = min(max(math.log(seconds / expected), -_MOST_SURPRISE), _MOST_SURPRISE)
-        self._speed *= math.exp(_DRIFT_RATE * surprise)
-        self._seconds += (self._measured - self._seconds) * _RETURN_RATE
-        above = int(self._tokens.searchsorted(tokens))
-        share = (tokens - self._tokens[above - 1]) / (self._tokens[above] - self._tokens[above - 1]) if above else 1.0
-        self._seconds[above] *= math.exp(_SHAPE_RATE * surprise * (1 if above == len(self._tokens) - 1 else share))
-        self._seconds[above - 1] *= math.exp(_SHAPE_RATE * surprise * (1 - share))
-
-
-class FixedPrice(Curve):
-    """Every step costs the same, and experience changes nothing."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__(StepCosts([1, _LARGEST_STEP - 1], [seconds] * 2, 0.0, 0.0))
-
-    def observe(self, tokens: int, expected: float, seconds: float) -> None:
-        pass
 
 
 class Choice(NamedTuple):
@@ -82,15 +35,18 @@ class Budget:
         slope = ((seconds[:-1] - seconds[-1]) / sizes[:-1]).min()
         self.floor = float(self.worth * (max(slope, 0) + tolls.min()))  # no less likely guess could pay
 
+    def nothing(self) -> Choice:
+        return Choice(np.zeros(len(self._tolls), np.int64), 0.0, self.plain_seconds, 0.0)
+
     def choose(self, chances: NDArray[np.float32], counts: NDArray[np.int64]) -> Choice:
         """The likeliest nodes of all trees, as many as give the most profit. `chances` has the roots first."""
         trees, nodes = (np.arange(1, chances.shape[1]) <= counts[:, None]).nonzero()
         own, tolls = chances[trees, nodes + 1], self._tolls[trees]
         order = (self.worth * tolls - own).argsort(kind="stable")[: self._spare]
-        gains, sizes = own[order].cumsum(), self.tokens + np.arange(1, len(order) + 1)
+        gains, sizes = own[order].cumsum(dtype=float), self.tokens + np.arange(1, len(order) + 1)
         seconds = self._curve.seconds(sizes, self._context) + tolls[order].cumsum()
         profits = gains - self.worth * (seconds - self.plain_seconds)
         if not len(order) or profits[best := int(profits.argmax())] <= 0:
-            return Choice(np.zeros_like(counts), 0.0, self.plain_seconds, 0.0)
+            return self.nothing()
         counts = np.bincount(trees[order[: best + 1]], minlength=len(counts))
         return Choice(counts, float(gains[best]), float(seconds[best]), float(profits[best]))

@@ -25,6 +25,7 @@ from headrace.engine.step import MAX_TREE_NODES as NODES
 
 _ORDER_BITS = sum(1 << order for order in ORDERS)
 _REJECTED_ORDERS = 3  # a longer context that holds a wrong guess will not come again
+_EVEN_ORDER = 5  # of a context after which the drawn token counts as much as the model's chances
 _LONGEST_MATCH, _SHORT_MATCHES, _SCAN_BLOCK = 32, 32, 64
 _SHARPNESS, _ADVICE_SHARPNESS = 1.5, 4.0  # a greedy model takes its best guess more often than its chance says
 _STRAY = 1e-3  # the share of any one token in what a source leaves unnamed
@@ -395,11 +396,11 @@ def _remember(a: Shared, row: int) -> None:
         is_true = is_true and token == text[position + 1 - length]
         key, node = _extend(key, token), -1 if node < 0 else a.row_parents[node]
         if _ORDER_BITS >> length & 1 and (is_true or length <= _REJECTED_ORDERS):
-            _blend(a, row, key)
+            _blend(a, row, key, length / (length + _EVEN_ORDER) if a.top_width else 1.0)
 
 
 @kernel
-def _blend(a: Shared, row: int, key: Any) -> None:
+def _blend(a: Shared, row: int, key: Any, drawn_share: float) -> None:
     record = _record(key)
     tokens, chances = a.records + record + 2, a.record_floats + record + 2 + WIDTH
     count = min(a.record_floats[record + 1] + 1, _RECORD_MEMORY) if a.records[record] == _check(key) else 1.0
@@ -407,6 +408,5 @@ def _blend(a: Shared, row: int, key: Any) -> None:
     for i in range(WIDTH):
         chances[i] *= 1 - 1 / count
     for i in range(row * a.top_width, row * a.top_width + min(a.top_width, WIDTH)):
-        _add(tokens, chances, WIDTH, WIDTH, a.top_tokens[i], np.exp(a.top_logprobs[i]) / count)
-    if not a.top_width:
-        _add(tokens, chances, WIDTH, WIDTH, a.drawn[row], 1 / count)
+        _add(tokens, chances, WIDTH, WIDTH, a.top_tokens[i], np.exp(a.top_logprobs[i]) * (1 - drawn_share) / count)
+    _add(tokens, chances, WIDTH, WIDTH, a.drawn[row], drawn_share / count)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.drafts.adviser import Adviser
-from headrace.drafts.budget import Budget, Choice, Curve
+from headrace.drafts.budget import Budget, Choice
+from headrace.drafts.curve import Curve
 from headrace.drafts.layout import WIDTH
 from headrace.drafts.nursery import Nursery
 from headrace.engine.batch import Batch, Trees
@@ -15,10 +16,10 @@ from headrace.engine.guessing import Occasion
 from headrace.engine.request import Rows
 from headrace.engine.step import Samples
 
-_LEAST_CHANCE = 0.004
 _MOST_LEARNING_TOKENS = 128  # in larger steps, finding each row's best few tokens would cost more than it teaches
 _WASTED_SHARE = 0.004  # of the time, at most, goes to looking for guesses while that does not pay
-_HOPED_SPEED_UP, _BALANCE_RATE = 1.25, 1 / 24
+_HOPED_SPEED_UP, _BALANCE_RATE = 1.1, 1 / 24
+_REST_GROWTH = 3
 _MASK_SECONDS = 60e-6  # at least, for a guess under a grammar
 _EDIT_SECONDS = 25e-6  # for a guess with penalties or probes
 
@@ -27,6 +28,7 @@ _EDIT_SECONDS = 25e-6  # for a guess with penalties or probes
 class Ceilings:
     guesses: int
     depth: int
+    least_chance: float
 
 
 class Speculator:
@@ -66,13 +68,17 @@ class Speculator:
         nursery.depths[: len(rows)] = np.minimum(state.limit[rows] - known - 1, self._ceilings.depth)
 
         def regrow() -> Choice:
-            nursery.grow(max(budget.floor, _LEAST_CHANCE))
+            nursery.grow(max(budget.floor, self._ceilings.least_chance))
             return budget.choose(nursery.chances[: len(rows)], nursery.counts[: len(rows)])
 
-        choice = self._adviser.advise(occasion, spans, budget, regrow) if self._adviser else regrow()
+        choice, is_decoding = regrow(), tokens == len(rows)
+        if is_decoding and self._curve.should_time(tokens, tokens + int(choice.counts.sum())):
+            choice = budget.nothing()  # only a plain step can show what guessing gains
+        elif self._adviser:
+            choice = self._adviser.advise(occasion, spans, budget, choice, regrow)
         counts = occasion.reserve(rows, choice.counts)
         self.top_guesses = WIDTH * (tokens + int(counts.sum()) <= _MOST_LEARNING_TOKENS)
-        self._under_way = budget, choice, tokens == len(rows), began, self._clock()
+        self._under_way = budget, choice, is_decoding, began, self._clock()
         if not len(own := counts.nonzero()[0]):
             return None
         return Trees(spans[own], counts[own], nursery.tokens[own], nursery.parents[own], nursery.ancestors[own])
@@ -88,15 +94,17 @@ class Speculator:
             self._curve.observe(len(batch.step.tokens), choice.seconds, finished - launched)
         self._rested_at = self._clock()
         spent = launched - began + self._rested_at - finished
-        self._settle(1 + choice.gain / budget.tokens, choice.seconds + spent, budget.plain_seconds)
+        drawn = state.known[nursery.rows[: nursery.size]] - nursery.roots[: nursery.size] - counts
+        self._settle(budget, choice, int(np.maximum(drawn - 1, 0).sum()), spent)
 
-    def _settle(self, earned: float, seconds: float, plain_seconds: float) -> None:
-        """Rests grow by doubling, so that one stall of the machine costs little. One good step ends them."""
-        paid = min(seconds / plain_seconds, earned + 1)
+    def _settle(self, budget: Budget, choice: Choice, gain: int, spent: float) -> None:
+        """Rests grow step by step, so that one stall of the machine costs little. One good step ends them."""
+        plain_seconds, hoped, earned = budget.plain_seconds, 1 + choice.gain / budget.tokens, 1 + gain / budget.tokens
+        paid = min((choice.seconds + spent) / plain_seconds, hoped + 1)
         self._earned += (earned - self._earned) * _BALANCE_RATE
         self._paid += (paid - self._paid) * _BALANCE_RATE
         lost = (paid - earned) * plain_seconds if self._earned < self._paid else 0.0
-        self._rest_seconds = max(min(lost / _WASTED_SHARE, 2 * self._rest_seconds + plain_seconds / 2), 0)
+        self._rest_seconds = max(min(lost / _WASTED_SHARE, _REST_GROWTH * self._rest_seconds + plain_seconds / 2), 0)
 
     def forget(self) -> None:
         self._nursery.forget()
