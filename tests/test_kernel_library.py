@@ -11,7 +11,10 @@ from headrace.backends.cpu.isa import OVERRIDE, active_isa, supported_isas
 from tests.support.servers import HEADRACE
 
 
-@pytest.mark.parametrize("isa", [isa.name for isa in supported_isas() if isa != active_isa()])
+# avx512vnni has the floats of avx512 and the integers of avx512bf16.
+@pytest.mark.parametrize(
+    "isa", [isa.name for isa in supported_isas() if isa != active_isa() and isa.name != "avx512vnni"]
+)
 def test_numerics_hold_on_each_other_instruction_set(isa):
     files = [f"tests/test_{name}.py" for name in ("models", "same_bits", "sampling", "quantised", "gguf")]
     chosen = "gptq-v2-8-bits and transformers"

@@ -245,4 +245,4 @@ def test_tuning_keeps_the_fastest_step_and_later_starts_remember_it(tiny, tmp_pa
         file.write_text('{"damaged')
     monkeypatch.setattr(CpuBackend, "forward", forward)
     with real_driver(tiny, warm_up_tuning_tries=1):
-        assert sum("damaged" not in file.read_text() for file in tmp_path.rglob("measurements/*")) == 2
+        assert sum(b"damaged" not in file.read_bytes() for file in tmp_path.rglob("measurements/*")) == 2

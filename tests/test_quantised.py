@@ -89,7 +89,7 @@ def test_qwen2_72b_is_cut_between_groups_on_four_ranks(width, tmp_path):
 
 
 def perplexity(**flags):
-    with headrace.Engine(SMOL, **flags) as engine:
+    with headrace.Engine(SMOL, speculative_algorithm="NONE", **flags) as engine:
         texts = [PROSE[start : start + 3000] for start in range(0, 18_000, 3000)]
         replies = engine.generate(texts, {"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0)
         info = engine.get_server_info()

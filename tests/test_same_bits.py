@@ -61,6 +61,9 @@ def test_reading_a_shared_prefix_once_gives_the_same_bits(alone, threads):
     with real_driver(alone[0], threads=threads) as driver:
         wanted = [answer(driver.run(spec)[0]) for spec in specs]
         assert [answer(result) for result in driver.run(*specs)] == wanted
+    drafter = knowing_drafter([spec.prompt + own[0] for spec, own in zip(specs, wanted, strict=True)], VOCAB, 0, 12)
+    with real_driver(alone[0], drafter, threads=threads) as driver:
+        assert [answer(result) for result in driver.run(*specs)] == wanted
 
 
 def test_right_guesses_save_steps(alone):

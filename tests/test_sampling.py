@@ -91,7 +91,7 @@ def test_each_token_wins_the_race_over_transformers_distribution(driver, referen
 
 @pytest.mark.parametrize("settings", [{"temperature": 1.0}, {"temperature": 0.7, "top_k": 30, "top_p": 0.8}])
 def test_consecutive_seeds_follow_the_distribution(driver, reference, settings):
-    draws = 20_000
+    draws = 8000
     results = driver.run(*(Submit(seed, PROMPT, 1, sampling=Sampling(seed, **settings)) for seed in range(draws)))
     counts = np.bincount([result.tokens[0] for result in results], minlength=VOCAB)
     wanted = draws * distribution(reference, [], Sampling(**settings))

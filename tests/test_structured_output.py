@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import headrace
-from headrace.grammar import guide
+from headrace.engine import sampling
 from tests.support.checkpoints import SMOL, load_reference, reference_logprobs, save_model, save_tokenizer
 from tests.support.servers import HEADRACE
 
@@ -316,9 +316,9 @@ def test_drawing_without_a_slow_mask_first_changes_nothing(monkeypatch):
         for heat in (0, 1)
     ]
     replies = []
-    with headrace.Engine(SMOL) as engine:
+    with headrace.Engine(SMOL, speculative_algorithm="NONE") as engine:
         for seconds in (0, 9):
-            monkeypatch.setattr(guide, "_SLOW_MASK_SECONDS", seconds)
+            monkeypatch.setattr(sampling, "_SLOW_MASK_SECONDS", seconds)
             replies.append([reply["output_ids"] for reply in engine.generate(["A: "] * len(params), params)])
     assert replies[0] == replies[1]
 

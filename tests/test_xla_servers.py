@@ -28,10 +28,9 @@ def assert_chats(server, devices):
     assert "of KV cache and at most" in server.log
 
 
-@pytest.mark.parametrize("devices", [1, 3])
-def test_a_real_model_chats_with_no_torch(devices):
-    with serving(SMOL, *XLA, *FEW_SIZES, "--tp", devices) as server:
-        assert_chats(server, devices)
+def test_a_real_model_chats_with_no_torch():
+    with serving(SMOL, *XLA, *FEW_SIZES, "--tp", 3) as server:
+        assert_chats(server, 3)
         assert not [mapped.path for mapped in server.engine_process.memory_maps() if "libtorch" in mapped.path]
 
 

@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 import headrace
 from headrace.errors import EngineError, InputError
 from headrace.options import Address, Options, checked
-from headrace.workshop.options import OneBatch, Training, Workload
+from headrace.workshop.options import Calibration, OneBatch, Training, Workload
 
 T = TypeVar("T")
 Flat = Annotated[T, Parameter(name="*")]
@@ -130,6 +130,14 @@ def train_draft(options: Flat[Options] = _OPTIONS, *, training: Flat[Training]) 
     run(_talkative(options), _checked(training))
 
 
+@app.command
+def calibrate(options: Flat[Options] = _OPTIONS, *, calibration: Flat[Calibration]) -> None:
+    """Write a channel file for Double Sparsity, and report what it costs in perplexity."""
+    from headrace.workshop import calibration as command
+
+    command.calibrate(_checked(options), _checked(calibration))
+
+
 @one_batch_app.default
 def one_batch(options: Flat[Options] = _OPTIONS, *, plan: Flat[OneBatch] = _ONE_BATCH) -> None:
     """Time the model on fixed batches, with no scheduler, or check its logits."""
@@ -147,7 +155,7 @@ def _talkative(options: Options) -> Options:
 
 
 def main(command: App = app) -> None:
-    if command is app and sys.argv[1:2] not in (["plan"], ["train-draft"]):
+    if command is app and sys.argv[1:2] not in (["plan"], ["train-draft"], ["calibrate"]):
         # This process only handles text. If transformers finds torch, it spends a second and 230 MB importing it.
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:

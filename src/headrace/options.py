@@ -106,6 +106,18 @@ class Options:
     """The most nodes of a tree that a draft model reads in one pass, and the most guesses that it makes after each."""
     speculative_num_draft_tokens: Annotated[int, msgspec.Meta(gt=1, le=64)] = 64
     """The most tokens of one request that a step checks, its last known token included."""
+    enable_double_sparsity: bool = False
+    """Replies in long contexts attend only to the tokens that a few channels score highest. This is approximate."""
+    ds_channel_config_path: str | None = None
+    """The ranking of each head's channels: a published file, or one from `headrace calibrate`."""
+    ds_heavy_channel_num: Positive = 32
+    """The channels that tokens are scored by."""
+    ds_heavy_token_num: Annotated[int, msgspec.Meta(gt=68, le=1 << 24)] = 256
+    """The tokens that are attended to, the first 4 and the last 64 among them."""
+    ds_heavy_channel_type: Literal["qk", "q", "k"] = "qk"
+    """Which of the file's rankings to use."""
+    ds_sparse_decode_threshold: Annotated[int, msgspec.Meta(ge=0, le=1 << 30)] = 4096
+    """A request is dense up to this length."""
     tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "mistral"] = "auto"
     """How the model writes function calls. `auto` reads it from the chat template."""
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "deepseek_r1"] = "auto"
@@ -150,6 +162,11 @@ class Options:
     @property
     def drafts(self) -> bool:
         return self.speculative_algorithm != "NONE" and not self.is_embedding
+
+    @property
+    def sparse_from(self) -> int | None:
+        """The first position that may be sparse."""
+        return max(self.ds_sparse_decode_threshold, self.ds_heavy_token_num) if self.enable_double_sparsity else None
 
     @property
     def has_8_bit_kv(self) -> bool:

@@ -20,6 +20,7 @@ from headrace.backends.choice import choose_rig
 from headrace.backends.mirror import IDLE_SECONDS
 from headrace.backends.opening import open_backend
 from headrace.backends.setup import Opened, Setup
+from headrace.checkpoint.channels import apply_sparsity
 from headrace.checkpoint.draft import open_draft
 from headrace.checkpoint.folder import read_config
 from headrace.checkpoint.source import open_source
@@ -53,6 +54,7 @@ def load(options: Options, folder: Path, placement: Placement = ALONE, **callbac
 def set_up(options: Options, folder: Path, placement: Placement = ALONE, **callbacks: Any) -> Setup:
     config = read_config(folder, options.json_model_override_args)
     model = build_model(config, options.is_embedding)
+    apply_sparsity(model, options)
     source = open_source(folder, config, model, options)
     dtype = source.dtype if options.dtype == "auto" else dtype_named(options.dtype)
     if options.kv_cache_dtype in ("bf16", "bfloat16") and dtype != BFLOAT16:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,6 +16,7 @@ from headrace.backends.torch.card import Card
 from headrace.backends.torch.matrix import Matrix
 from headrace.checkpoint.slabs import coded_arrays
 from headrace.engine.scheduler import Capacity
+from headrace.models.sparsity import make_sparse
 from headrace.models.weights import Role
 from headrace.options import Options
 from headrace.worker import set_up
@@ -28,6 +30,7 @@ MODELS = {
     "gemma": ({"architectures": ["Gemma3ForCausalLM"], "vocab_size": 9000, "num_key_value_heads": 16}, {}),
     "qwen": ({"architectures": ["Qwen2ForCausalLM"], "vocab_size": 9000, "num_key_value_heads": 4}, {"dtype": "float"}),
     "experts": (EXPERTS, {}),
+    "sparse": (LLAMA, {}),
     "int4": (LLAMA, {"quantization": "int4"}),
     "int4-experts": (EXPERTS, {"quantization": "int4"}),
     "fp8": (LLAMA, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
@@ -60,6 +63,9 @@ def main(capability, model_name):
         Path(folder, "config.json").write_text(json.dumps(SIZES | config))
         setup = set_up(Options(load_format="dummy", **flags), Path(folder))
 
+    if model_name in ("sparse", "fp8"):
+        make_sparse(setup.model, np.zeros((1, 8, 32), np.int32), 2048)
+
     def unfilled(weight):
         shape, dtype = setup.shard(0).fused_shape(weight.parts), torch_dtype(setup.dtype)
         bias = torch.empty(shape[0], dtype=dtype) if weight.biases else None
@@ -74,7 +80,14 @@ def main(capability, model_name):
     torch.nn.functional.linear = lambda x, weight, bias: x.new_empty((len(x), len(weight)))
     torch._scaled_mm = lambda x, weight, *_: torch.empty((len(x), weight.shape[1]), dtype=torch.bfloat16)
     torch.Tensor.addmm_ = lambda x, *_: x
-    capacity = Capacity(context_length=256, page_size=16, pages=16, max_running_requests=4, prefill_tokens=300)
+    capacity = Capacity(
+        context_length=256,
+        page_size=16,
+        pages=16,
+        max_running_requests=4,
+        prefill_tokens=300,
+        sparse_from=setup.model.label_count,
+    )
     backend = TorchBackend(setup, setup.model.table.map(unfilled), capacity, torch.device("cpu"), CARDS[capability])
     torch.Tensor.gather = lambda x, dim, index: x[:, :1]  # no kernel ran, so no token is a valid index
     backend.warm_up(capture=False)

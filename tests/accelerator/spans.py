@@ -18,14 +18,16 @@ def attention_spec(query_heads=4, kv_heads=2, head_dim=32, window=None, cap=None
     return Attention(query_heads, kv_heads, head_dim, head_dim**-0.5, rope, window, 1e-6, cap, temperature_length)
 
 
-def scattered_step(spans, seed, capacity):
-    """Spans of (cached, known, guesses), on pages in no order."""
+def scattered_step(spans, seed, capacity, shared=0):
+    """Spans of (cached, known, guesses), on pages in no order, with up to so many entries in common."""
     generator, state = random.Random(seed), Rows(len(spans), capacity.context_length, capacity.page_size)
     pages = generator.sample(range(capacity.pages), capacity.pages)
     for row, (cached, known, _) in enumerate(spans):
         state.seat(
             Request(Submit(row, [0] * (cached + known), 1)), pages[row :: len(spans)][: state.pages.shape[1]], cached
         )
+        common = min(shared, cached) // capacity.page_size
+        state.pages[row, :common] = pages[:: len(spans)][:common]
     trees = {
         span: random_tree(generator, 1, guesses, [0] * 63) for span, (_, _, guesses) in enumerate(spans) if guesses
     }
@@ -48,6 +50,7 @@ spans = st.tuples(
     st.sampled_from([1, 1, 1, 2, 9, 45]),
     st.sampled_from([0, 0, 3, 63]),
 )
+SHARERS = [(700, 1, 0), (520, 1, 20), (513, 2, 0), *[(300, 1, 0)] * 2, (10, 1, 0), *[(256 + i, 1, 0) for i in range(9)]]
 draws = st.tuples(
     st.integers(0, 2**64 - 1),
     st.sampled_from([0.0, 0.01, 0.7, 1.0, 3.0]),

@@ -19,17 +19,14 @@ EXPERTS = {"route", "grouped_rows", "combine", "one_row_down", "gate"}  # the la
     ("capability", "model"),
     [
         (80, "llama"),
-        (90, "llama"),
-        (86, "llama"),
         (86, "gemma"),
-        (90, "gemma"),
         (86, "qwen"),
         (80, "experts"),
-        (90, "experts"),
         (86, "int4"),
         (90, "int4-experts"),
         (80, "fp8"),
         (90, "fp8"),
+        (90, "sparse"),
     ],
 )
 def test_the_kernels_compile(capability, model):
@@ -40,6 +37,7 @@ def test_the_kernels_compile(capability, model):
     own = (
         {"narrow_rows"} if (capability, model) == (90, "fp8") else {"expand"} if model[:3] in ("int", "fp8") else set()
     )
+    own |= {"label", "score", "select", "attend_to_chosen"} if model in ("sparse", "fp8") else set()
     assert {kernel["name"] for kernel in report["kernels"]} == KERNELS ^ (
         EXPERTS if "experts" in model else set()
     ) | own

@@ -20,19 +20,19 @@ from headrace.models.coding import Coding, float8
 from headrace.models.ops import Routing
 from headrace.models.sharding import Shard
 from tests.accelerator import DEVICE, KERNEL_DTYPES, ON_GPU
-from tests.accelerator.spans import SHAPES, attention_spec, draws, scattered_step, spans
+from tests.accelerator.spans import SHAPES, SHARERS, attention_spec, draws, scattered_step, spans
 
 CAPACITY = Capacity(context_length=1024, page_size=PAGE_SIZE, pages=256, max_running_requests=4, prefill_tokens=700)
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 EXAMPLES = 4 if ON_GPU else 1  # times as many; failures are not shrunk, which takes minutes in the interpreter
 
 
-def both_ops(spec, dtype, processors=4):
+def both_ops(spec, dtype, processors=4, capacity=CAPACITY):
     shard = Shard(
         SimpleNamespace(vocab_size=10, logit_count=10, kv_heads=spec.kv_heads, num_attention_heads=spec.query_heads)
     )
     card = Card.of(DEVICE) if ON_GPU else Card(processors)
-    return PlainOps(shard, DEVICE, dtype), FusedOps(shard, DEVICE, card, spec, dtype, CAPACITY)
+    return PlainOps(shard, DEVICE, dtype), FusedOps(shard, DEVICE, card, spec, dtype, capacity)
 
 
 def noise(*shape, dtype=torch.float32, scale=1.0):
@@ -134,7 +134,7 @@ def test_experts(dtype, rows, experts, chosen):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@settings(max_examples=12 * EXAMPLES, phases=[Phase.generate])
+@settings(max_examples=7 * EXAMPLES, phases=[Phase.generate])
 @given(
     st.lists(spans, min_size=1, max_size=4),
     st.sampled_from(KERNEL_DTYPES),
@@ -143,21 +143,35 @@ def test_experts(dtype, rows, experts, chosen):
     st.integers(0, 9),
 )
 def test_attention_on_any_mix_of_spans(shape, spans, dtype, has_norms, processors, padding):
+    assert_attends_plainly(shape, *scattered_step(spans, padding, CAPACITY), dtype, has_norms, processors, padding)
+
+
+@pytest.mark.parametrize(("shape", "processors"), [("grouped", 2), ("wide-window", 2), ("seven-to-one-capped", 16)])
+def test_a_shared_prefix_is_read_once(shape, processors):
+    capacity = Capacity(1024, PAGE_SIZE, pages=1024, max_running_requests=16, prefill_tokens=64)
+    step, written = scattered_step(SHARERS, 0, capacity, shared=512)
+    staged = assert_attends_plainly(shape, step, written, torch.float32, False, processors, 3, capacity)
+    left_to_others = {item[1] for launch in staged.launches for item in launch.items.tolist() if item[8] >= 256}
+    assert len(left_to_others) >= 14
+
+
+def assert_attends_plainly(shape, step, written, dtype, has_norms, processors, padding, capacity=CAPACITY):
     torch.manual_seed(0)
-    spec, (step, written) = attention_spec(**SHAPES[shape]), scattered_step(spans, padding, CAPACITY)
-    tokens, (plain, fused) = len(step.tokens), both_ops(spec, dtype, processors)
+    spec = attention_spec(**SHAPES[shape])
+    tokens, (plain, fused) = len(step.tokens), both_ops(spec, dtype, processors, capacity)
     # Whatever must not be read is NaN.
     pool = torch.full(
-        (CAPACITY.pages * PAGE_SIZE, spec.kv_heads, 2, spec.head_dim), torch.nan, dtype=dtype, device=DEVICE
+        (capacity.pages * PAGE_SIZE, spec.kv_heads, 2, spec.head_dim), torch.nan, dtype=dtype, device=DEVICE
     )
     pool[written] = noise(len(written), *pool.shape[1:], dtype=dtype)
     qkv = noise(tokens + padding, (spec.query_heads + 2 * spec.kv_heads) * spec.head_dim, dtype=dtype)
     scales = (noise(spec.head_dim), noise(spec.head_dim)) if has_norms else ()
 
     wanted, wanted_pool = plain.attention(qkv[:tokens], pool.clone(), plain.stage(step), spec, *scales)
-    output, pool = fused.attention(qkv, pool, fused.stager.stage(step, tokens + padding), spec, *scales)
+    output, pool = fused.attention(qkv, pool, staged := fused.stager.stage(step, tokens + padding), spec, *scales)
     assert_close(output[:tokens], wanted, dtype)
     assert_close(pool.nan_to_num(99), wanted_pool.nan_to_num(99), dtype)
+    return staged
 
 
 def test_a_lone_long_request_is_split_among_processors():

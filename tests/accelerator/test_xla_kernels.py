@@ -19,7 +19,7 @@ from headrace.backends.xla.ops import XlaOps
 from headrace.backends.xla.pallas import Pallas
 from headrace.backends.xla.portable import Portable
 from headrace.backends.xla.programs import Programs
-from headrace.backends.xla.staging import PAGE_SIZE, Bucket
+from headrace.backends.xla.staging import PAGE_SIZE, Bucket, Token
 from headrace.backends.xla.weights import AXIS
 from headrace.checkpoint.tensors import BFLOAT16
 from headrace.engine.scheduler import Capacity
@@ -27,10 +27,10 @@ from headrace.engine.step import DRAW
 from headrace.models import build_model
 from headrace.models.sharding import Shard
 from tests.accelerator import ON_GPU
-from tests.accelerator.spans import SHAPES, attention_spec, draws, scattered_step, spans
+from tests.accelerator.spans import SHAPES, SHARERS, attention_spec, draws, scattered_step, spans
 from tests.support.configs import GROK_2
 
-CAPACITY = Capacity(context_length=1024, page_size=PAGE_SIZE, pages=32, max_running_requests=3, prefill_tokens=400)
+CAPACITY = Capacity(context_length=1024, page_size=PAGE_SIZE, pages=192, max_running_requests=24, prefill_tokens=400)
 KERNELS = {"few-lanes": Portable(2), "many-lanes": Portable(128), "pallas": Pallas(interpret=True)}
 PADDED = 384
 
@@ -53,7 +53,18 @@ def compiled_attention(kernels, spec):
 @settings(max_examples=10, phases=[Phase.generate])
 @given(st.lists(spans, min_size=1, max_size=3), st.integers(0, 9))
 def test_attention_on_any_mix_of_spans(kernels, shape, spans, seed):
-    spec, (step, written) = attention_spec(**SHAPES[shape]), scattered_step(spans, seed, CAPACITY)
+    assert_attends_plainly(kernels, shape, *scattered_step(spans, seed, CAPACITY), seed)
+
+
+@pytest.mark.parametrize("kernels", [name for name in KERNELS if not (ON_GPU and name == "pallas")])
+@pytest.mark.parametrize("shape", ["grouped", "wide-window"])
+def test_a_shared_prefix_is_read_once(kernels, shape):
+    staged = assert_attends_plainly(kernels, shape, *scattered_step([*SHARERS, *SHARERS[6:]], 0, CAPACITY, 512), 0)
+    assert (Token(*staged.tokens.T).run >= 0).sum() == 18
+
+
+def assert_attends_plainly(kernels, shape, step, written, seed):
+    spec = attention_spec(**SHAPES[shape])
     generator, tokens = np.random.default_rng(seed), len(step.tokens)
     # Whatever must not be read is NaN.
     pool = np.full((CAPACITY.pages * PAGE_SIZE, spec.kv_heads, 2, spec.head_dim), np.nan, np.float32)
@@ -62,7 +73,7 @@ def test_attention_on_any_mix_of_spans(kernels, shape, spans, seed):
 
     # The twin's pages are an eighth of the size.
     plain, parts = PlainOps(shard_of(spec), torch.device("cpu"), torch.float32), PAGE_SIZE // 16
-    table = (step.page_table[:, :, None] * parts + np.arange(parts)).reshape(len(spans), -1)
+    table = (step.page_table[:, :, None] * parts + np.arange(parts)).reshape(len(step.span_cached), -1)
     staged = plain.stage(dataclasses.replace(step, page_table=table))
     wanted, wanted_pool = plain.attention(torch.tensor(qkv[:tokens]), torch.tensor(pool), staged, spec)
     bucket, attention = compiled_attention(kernels, spec)
@@ -70,6 +81,7 @@ def test_attention_on_any_mix_of_spans(kernels, shape, spans, seed):
         output, new_pool = attention(qkv, pool.reshape(CAPACITY.pages, PAGE_SIZE, -1), bucket.pack(step))
     np.testing.assert_allclose(output[:tokens], wanted, atol=3e-4, equal_nan=False)
     np.testing.assert_allclose(np.reshape(new_pool, pool.shape), wanted_pool, atol=3e-4)
+    return bucket.unpack(bucket.pack(step))
 
 
 @settings(max_examples=100)

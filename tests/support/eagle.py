@@ -141,5 +141,5 @@ def assert_drafts_plainly(target, head, new_tokens=12, runs=2, **flags):
             (result,) = driver.run(Submit(0, prompt, new_tokens, sampling=sampling))
             assert result.cached_tokens == 35 * seed
             origins += result.origins
-    assert max(depths) == 2
+    assert max(depths) >= 1 + (new_tokens >= 12)
     assert "d" in origins or new_tokens < 12

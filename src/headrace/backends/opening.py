@@ -120,6 +120,7 @@ def _join(setup: Setup, rig: Rig) -> Group:
     alike = (
         setup.model.config,
         setup.numerics,
+        setup.model.heavy_channels is not None and (setup.model.heavy_channels.tolist(), options.ds_heavy_token_num),
         options.load_format,
         options.ep_size,
         rig.facts.kernels,

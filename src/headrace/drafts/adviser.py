@@ -44,7 +44,9 @@ class Adviser:
         rows = nursery.rows[: nursery.size]
         # The draft reads what the model has computed, so the root must be all that a span has left.
         may_read = (occasion.counts[spans] == 1) & (nursery.depths[: len(rows)] > 0) & (nursery.roots[: len(rows)] > 1)
-        context, tolls = float(nursery.roots[: len(rows)].sum()), self._curve.guess_seconds(nursery.roots[: len(rows)])
+        roots = nursery.roots[: len(rows)]
+        contexts, tolls = self._curve.reading(roots, roots > occasion.state.dense_end[rows])
+        context = float(contexts.sum())
         self._yields += (_HOPED_YIELD - self._yields) * _HOPE_RATE  # so that what failed is tried again one day
         for turn in range(len(self._yields)):
             trees, nodes = self._unread(may_read, occasion.spare_tokens)
@@ -120,4 +122,6 @@ class Adviser:
             "page_table": state.pages[nursery.rows[own], : entries.max() // state.page_size + 1],
             "logit_rows": np.arange(len(trees)),
         }
-        return Step(ancestors=ancestors, **{name: array.astype(np.int32) for name, array in arrays.items()})
+        is_sparse = arrays["positions"] >= state.dense_end[nursery.rows[trees]]
+        ints = {name: array.astype(np.int32) for name, array in arrays.items()}
+        return Step(ancestors=ancestors, is_sparse=is_sparse, **ints)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.models.base import Model
 from headrace.plan.trials import StepCosts
 
 Doubles = NDArray[np.float64]
@@ -21,7 +22,13 @@ _TOLERATED_DOUBT = 0.15
 class Curve:
     """A Kalman filter on a correction for each measured size."""
 
-    def __init__(self, costs: StepCosts) -> None:
+    def __init__(self, costs: StepCosts, model: Model | None = None) -> None:
+        self._sparsity = 0.0, 0
+        if model and model.label_count:
+            self._sparsity = (
+                model.label_count / model.config.head_size / 2,
+                max(s.heavy_tokens for s in model.attentions),
+            )
         # Past the last size that was measured, a step is bound by arithmetic.
         self._costs, self._tokens = costs, np.array([*costs.tokens, _LARGEST_STEP])
         seconds = np.maximum.accumulate(costs.seconds)
@@ -35,9 +42,13 @@ class Curve:
         """`context` is the cached tokens of all spans."""
         return np.asarray(np.interp(tokens, self._tokens, self._seconds) + context * self._costs.context_token_seconds)
 
-    def guess_seconds(self, contexts: NDArray[np.integer]) -> Doubles:
-        """Beyond the curve, for one guess in each of these contexts."""
-        return contexts * self._costs.guess_context_token_seconds
+    def reading(self, contexts: NDArray[np.integer], is_sparse: NDArray[np.bool_]) -> tuple[Doubles, Doubles]:
+        """For each of these contexts: the cached tokens that it counts as, and the seconds that a guess adds there."""
+        costs, (label_share, heavy_tokens) = self._costs, self._sparsity
+        if not heavy_tokens:
+            return contexts * 1.0, contexts * costs.guess_context_token_seconds
+        read = np.where(is_sparse, contexts * label_share + heavy_tokens, contexts)
+        return read, read * np.where(is_sparse, costs.context_token_seconds, costs.guess_context_token_seconds)
 
     def should_time(self, tokens: int, other_tokens: int) -> bool:
         """Whether it is in doubt how two sizes compare, and the first is the less known."""

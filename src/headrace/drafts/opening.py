@@ -30,13 +30,13 @@ def open_drafter(opened: Opened, only_the_model: bool = False, is_free: bool = F
     nursery = Nursery(capacity.max_running_requests, table, sources, min(width or layout.WIDTH, layout.WIDTH))
     adviser = None
     if setup.draft and opened.draft_costs:
-        draft, curve = setup.draft, FixedPrice(1e-30) if is_free else Curve(opened.draft_costs)
+        draft, curve = setup.draft, FixedPrice(1e-30) if is_free else Curve(opened.draft_costs, setup.draft.model)
         sizes = depth or _USUAL_PASSES, width or _USUAL_WIDTH
         adviser = Adviser(nursery, opened.drafting, draft.model, draft.token_ids, curve, *sizes)
     ceilings = Ceilings(
         options.speculative_num_draft_tokens - 1, depth or MAX_TREE_NODES, 0 if is_free else _LEAST_CHANCE
     )
-    return Speculator(nursery, FixedPrice(1e3) if is_free else Curve(opened.costs), ceilings, adviser)
+    return Speculator(nursery, FixedPrice(1e3) if is_free else Curve(opened.costs, setup.model), ceilings, adviser)
 
 
 def _identity(setup: Setup) -> tuple[str, str]:

@@ -57,11 +57,13 @@ class Speculator:
             return None
         rows, tokens = occasion.rows[spans], int(occasion.counts.sum())
         known = state.known[rows]
-        tolls = self._curve.guess_seconds(known)
+        computed = state.computed[occasion.rows]
+        contexts, tolls = self._curve.reading(computed, computed >= state.dense_end[occasion.rows])
+        tolls = tolls[spans]
         for tree in state.has_extras[rows].nonzero()[0].tolist():
             guide = state.requests[rows[tree]].guide
             tolls[tree] += _MASK_SECONDS + guide.mask_seconds if guide else _EDIT_SECONDS
-        context = float(state.computed[occasion.rows].sum())
+        context = float(contexts.sum())
         budget = Budget(self._curve, tokens, context, occasion.spare_tokens, tolls, self._earned / self._paid)
         nursery.plant(state, rows)
         nursery.rooms[: len(rows)] = np.minimum(occasion.context_length - known, self._ceilings.guesses)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.engine.request import Indices, Rows
-from headrace.engine.step import Ints, Step
+from headrace.engine.sharing import shared_runs
+from headrace.engine.step import NO_RUNS, Ints, Step
 
 
 class Trees(NamedTuple):
@@ -67,5 +68,8 @@ def pack(state: Rows, rows: Indices, counts: Ints, trees: Trees | None = None) -
     page_table = state.pages[rows, : int(entries.max()) // state.page_size + 1]
     slots = state.slots(owners, entries)
     spans = starts, cached, guesses, state.adapter[rows]
-    step = Step(tokens, positions, slots, ancestors, *spans, page_table, logit_rows.astype(np.int32))
+    is_sparse, runs = positions >= state.dense_end[owners], NO_RUNS
+    if len(rows) > 1:
+        runs = shared_runs(page_table, state.page_size, cached, counts, cached + lengths <= state.dense_end[rows])
+    step = Step(tokens, positions, slots, ancestors, *spans, page_table, logit_rows.astype(np.int32), is_sparse, runs)
     return Batch(step, rows, cached + counts, owners[logit_rows], positions[logit_rows], parents)

@@ -30,7 +30,7 @@ class Core:
         return bool(self._requests or self._unreported)
 
     def submit(self, spec: Submit, guide: Guide | None = None) -> None:
-        request = self._requests[spec.id] = Request(spec, guide)
+        request = self._requests[spec.id] = Request(spec, guide, self.scheduler.capacity.sparse_from)
         self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:

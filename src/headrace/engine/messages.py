@@ -43,6 +43,7 @@ class Submit(msgspec.Struct, tag=True, frozen=True):
     grammar: str | None = None  # llguidance's JSON
     grammar_is_slow: bool = False  # to compile
     adapter: str | None = None  # the key of one that has been sent, and is not dropped before this ends
+    dense_tokens: int | None = None  # under Double Sparsity, if not the whole prompt: to measure what it costs
     pooling: PoolingMode | None = None  # for a model that embeds
 
 

@@ -16,6 +16,8 @@ from headrace.engine.step import DRAW, NO_ADAPTER, Ints
 
 Indices = NDArray[np.intp]
 
+_NEVER = 2**31 - 1
+
 
 class Guide(Protocol):
     """A request's place in its grammar."""
@@ -39,9 +41,11 @@ class Guide(Protocol):
 class Request:
     """While a request runs, its row holds the true `tokens` and `logits_from`; while it waits, this object does."""
 
-    def __init__(self, spec: Submit, guide: Guide | None = None) -> None:
+    def __init__(self, spec: Submit, guide: Guide | None = None, sparse_from: int | None = None) -> None:
         self.spec, self.guide = spec, guide
         self.prompt_length = len(spec.prompt)
+        # Sparsity changes the KV of the tokens from here on, so those are neither taken from the cache nor left in it.
+        self.dense_end = max(spec.dense_tokens or self.prompt_length, sparse_from) if sparse_from else _NEVER
         self.limit = self.prompt_length + spec.max_tokens
         self.ending: FinishReason = "length"  # at the limit, which a grammar may bring forward
         forced = self.follow(None, self.prompt_length) if guide else []
@@ -61,6 +65,11 @@ class Request:
         self.cached_tokens = 0
         self.preemptions = 0
         self.unsent = Output(spec.id) if spec.logprobs else Output(spec.id, forced, FORCED * len(forced))
+
+    @property
+    def cacheable(self) -> Ints:
+        """The tokens that a cache hit may cover."""
+        return self.tokens[: min(self.logits_from, self.dense_end)]
 
     def follow(self, token: int | None, known: int) -> list[int]:
         """The tokens that the grammar forces after the `known` ones, as far as the request goes on.
@@ -93,6 +102,7 @@ class Rows:
         self.computed = np.zeros(count, np.int32)  # tokens with KV
         self.seated = np.zeros(count, np.int32)  # tokens known on admission; later ones are drawn or forced
         self.logits_from = np.zeros(count, np.int32)
+        self.dense_end = np.zeros(count, np.int32)
         self.limit = np.zeros(count, np.int32)  # the length at which the request ends
         self.stop_ids = np.full((count, 1), -2, np.int32)  # widened as needed, padded with no token
         self.draws = np.zeros(count, DRAW)  # with the seed in place of the key
@@ -114,7 +124,7 @@ class Rows:
         self.page_count[row] = 0
         self.add_pages(row, pages)
         self.known[row], self.computed[row], self.logits_from[row] = len(request.tokens), computed, request.logits_from
-        self.seated[row], self.adapter[row] = len(request.tokens), adapter
+        self.seated[row], self.adapter[row], self.dense_end[row] = len(request.tokens), adapter, request.dense_end
         self.prompt_length[row], self.limit[row], self.hit_pages[row] = (
             request.prompt_length,
             request.limit,

@@ -20,6 +20,7 @@ from headrace.engine.guessing import Drafter, Occasion
 from headrace.engine.outlook import Outlook, ReplyLengths
 from headrace.engine.radix import Node, RadixCache
 from headrace.engine.request import Indices, Request, Rows
+from headrace.engine.sharing import prefix_keys
 from headrace.engine.step import NO_ADAPTER, Backend, Ints
 from headrace.engine.waiting import Admission, WaitingQueue
 
@@ -40,6 +41,7 @@ class Capacity:
     jump_forward: bool = True  # whether tokens that a grammar forces share a step
     spare_host_seconds: float = 0.0  # in each step, for work that costs the device nothing
     adapter_slots: int = 0
+    sparse_from: int | None = None  # the first position at which Double Sparsity may apply
 
     @property
     def step_tokens(self) -> int:
@@ -110,8 +112,8 @@ class Scheduler:
         if counts.max() > 1:
             counts = self._fill_step(counts, is_replying=state.computed[rows] >= state.seated[rows])
             rows, counts = rows[counts > 0], counts[counts > 0]
-        if self.capacity.adapter_slots:
-            together = state.adapter[rows].argsort(kind="stable")
+        if len(rows) > 1:
+            together = np.lexsort((prefix_keys(state, rows), state.adapter[rows]))
             rows, counts = rows[together], counts[together]
         if not self._drafter:
             return pack(state, rows, counts)
@@ -123,10 +125,10 @@ class Scheduler:
         if not self._unsettled:
             return
         (batch, ended), self._unsettled = self._unsettled, None
-        state, page_size = self.state, self.capacity.page_size
+        page_size = self.capacity.page_size
         filled = batch.known_ends // page_size > batch.step.span_cached // page_size
         for row in batch.rows[filled].tolist():
-            self._publish(row, state.computed[row] // page_size)
+            self._publish(row, is_leaving=False)
             self._may_admit |= self._prefix_awaited
         for request in ended:
             self._vacate(request)
@@ -137,7 +139,7 @@ class Scheduler:
     def _vacate(self, request: Request) -> None:
         row, state = request.row, self.state
         assert row is not None
-        self._publish(row, self._pages_for(state.computed[row]))
+        self._publish(row, is_leaving=True)
         self.cache.free(state.pages[row, len(request.path) : state.page_count[row]].tolist())
         self.cache.release(request.path)
         request.path = []
@@ -174,12 +176,12 @@ class Scheduler:
     def _pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.capacity.page_size)
 
-    def _publish(self, row: int, pages: int) -> None:
+    def _publish(self, row: int, is_leaving: bool) -> None:
         if not self.capacity.share_prefixes:
             return
         state, request = self.state, self.state.requests[row]
-        tokens = state.tokens[row, : state.computed[row]]
-        for index in range(len(request.path), pages):
+        tokens, size = state.tokens[row, : min(state.computed[row], request.dense_end)], self.capacity.page_size
+        for index in range(len(request.path), self._pages_for(len(tokens)) if is_leaving else len(tokens) // size):
             key, page = self.cache.key(tokens, index), int(state.pages[row, index])
             state.pages[row, index] = self.cache.publish(request.namespace, request.path, key, page)
 
@@ -217,7 +219,7 @@ class Scheduler:
         return growth
 
     def _match(self, request: Request) -> list[Node]:
-        return self.cache.match(request.namespace, request.tokens[: request.logits_from])
+        return self.cache.match(request.namespace, request.cacheable)
 
     def _next_page(self, request: Request, path: list[Node]) -> tuple[Hashable, Node | None, bytes]:
         return request.namespace, path[-1] if path else None, self.cache.key(request.tokens, len(path))
@@ -231,7 +233,7 @@ class Scheduler:
             return Admission.NO_SLOT
         path = self._match(request)
         next_page = self._next_page(request, path)
-        could_share = self.capacity.share_prefixes and request.logits_from >= (len(path) + 1) * page_size
+        could_share = self.capacity.share_prefixes and len(request.cacheable) >= (len(path) + 1) * page_size
         if could_share and next_page in self._pages_in_flight:
             self._prefix_awaited = True
             return Admission.PREFIX_COMING
@@ -241,7 +243,7 @@ class Scheduler:
             return Admission.NO_ROOM
 
         cache.hold(path)
-        source, copied = cache.match_tail(request.namespace, path, request.tokens[: request.logits_from])
+        source, copied = cache.match_tail(request.namespace, path, request.cacheable)
         pages = cache.allocate(own_pages)  # may evict the source, which is intact until the next step
         if copied and source != pages[0]:
             starts: Ints = np.array([[source * page_size], [pages[0] * page_size]], np.int32)

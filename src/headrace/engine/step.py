@@ -14,6 +14,8 @@ Floats = NDArray[np.float32]
 NO_ADAPTER = -1
 MAX_TREE_NODES = 64  # a token's ancestors are the bits of one word
 MAX_TOP_LOGPROBS = 128
+SHARING_GRAIN = 256  # entries
+NO_RUNS: Ints = np.empty((0, 3), np.int32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +40,23 @@ class Step:
     span_adapters: Ints  # [spans], a slot or NO_ADAPTER; equal ones are best kept together
     page_table: Ints  # [spans, pages]; what lies past a span's last page means nothing
     logit_rows: Ints  # the tokens whose logits are needed, ascending
+    is_sparse: NDArray[np.bool_]  # [tokens], in the layers that have Double Sparsity
+    # [runs, 3]: a first span, an end span, and the cached entries that all have in common. None has a sparse token.
+    shared_runs: Ints = field(default_factory=lambda: NO_RUNS)
     # For a draft that reads states, [2, tokens]: the slot of each token's parent, and where to keep its own or -1.
     state_slots: Ints = field(default_factory=lambda: np.empty((2, 0), np.int32))
+
+    def sparse_tokens(self) -> Ints:
+        """[count, 3]: the token, its span, and the last entry that it sees with all those before."""
+        tokens = self.is_sparse.nonzero()[0]
+        spans = self.span_starts.searchsorted(tokens, "right") - 1
+        roots = self.span_cached + np.diff(self.span_starts) - self.span_guesses - 1
+        return np.stack([tokens, spans, np.minimum(self.positions[tokens], roots[spans])], axis=1).astype(np.int32)
+
+    def dense_ends(self) -> Ints:
+        """[spans]: the token from which on all of a span's are sparse."""
+        ends = np.arange(1, len(self.tokens) + 1, dtype=np.int32) * ~self.is_sparse
+        return np.maximum(np.maximum.reduceat(ends, self.span_starts[:-1]), self.span_starts[:-1])
 
     def draft_slots(self) -> Ints:
         """`state_slots`, or in a made-up step ones that disturb nothing."""

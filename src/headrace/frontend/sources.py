@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoint.channels import apply_sparsity
 from headrace.checkpoint.folder import GenerationConfig, read_config, read_generation_config
 from headrace.checkpoint.hub import fetch_adapter, fetch_draft, fetch_settings, fetch_tokenizer, fetch_weights
 from headrace.checkpoint.peft import largest_rank
@@ -47,12 +48,12 @@ def fetch_sources(options: Options) -> Sources:
     own_tokenizer = not (options.skip_tokenizer_init or options.tokenizer_path)
     folder = fetch_settings(options.model_path, with_tokenizer=own_tokenizer)
     config, generation = read_config(folder, options.json_model_override_args), read_generation_config(folder)
-    model = build_model(
-        config, options.is_embedding
-    )  # refuses an unknown architecture before its weights are downloaded
+    # What cannot be served is refused before the weights are downloaded.
+    model = build_model(config, options.is_embedding)
+    apply_sparsity(model, options)
     if model.embeds and options.speculative_draft_model_path:
         raise InputError("A model that embeds has no use for --speculative-draft-model-path.")
-    recipe_for(folder, config, options)  # and an unknown quantisation
+    recipe_for(folder, config, options)
     pooling = read_pooling(folder, config) if model.embeds else None
     adapters = [Listing.from_flag(text) for text in options.lora_paths or []]
     options = replace(options, is_embedding=model.embeds, max_lora_rank=_lora_rank(options, adapters))

@@ -7,6 +7,8 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.models.config import DecoderConfig
 from headrace.models.ops import KV, Attention, Loaded, Ops, Routing, StepInputs, Tensor, Weights
@@ -23,6 +25,7 @@ class Model(ABC):
     logit_cap: float | None = None
     routing: Routing | None = None  # of a mixture of experts
     embeds = False  # whether it gives hidden states, and has no head
+    heavy_channels: NDArray[np.int32] | None = None  # see models.sparsity
     # Between a model and its draft
     borrowed: Mapping[str, Weight] = MappingProxyType({})  # outer weights that the other has loaded
     state_width = 0  # of a row that is kept at each slot, in a last entry of `kv`; 0 for none
@@ -58,6 +61,10 @@ class Model(ABC):
     @property
     def max_positions(self) -> int:
         return max(self.config.max_position_embeddings, *(spec.rope.reach for spec in self.attentions))
+
+    @property
+    def label_count(self) -> int:
+        return 0 if self.heavy_channels is None else self.heavy_channels.shape[-1]
 
     @cached_property
     def table(self) -> Table[Weight]:

@@ -33,6 +33,7 @@ class Attention:
     norm_eps: float  # for the query and key norms, where there are any
     score_cap: float | None = None  # scaled scores are squeezed into (-cap, cap) by tanh
     temperature_length: int | None = None  # past it, scores are then multiplied by log(position) / log(this)
+    heavy_tokens: int = 0  # how many a sparse token attends to, or 0 if none is sparse in this layer
     first_entry: int = 0  # tokens from this position on do not see those before it
 
 

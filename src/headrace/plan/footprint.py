@@ -9,7 +9,7 @@ from headrace.models.base import Model
 from headrace.models.sharding import Shard
 from headrace.models.weights import Role, Weight
 from headrace.options import Options
-from headrace.plan.runtimes import Runtime
+from headrace.plan.runtimes import SPARSE_SCORE_BYTES, Runtime
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ class Footprint:
         expanded = max((math.prod(shard.fused_shape(w.parts)[-2:]) for w in weights if w.coding), default=0)
         states = runtime.page_size * _padded(model.state_width, multiple) * itemsize * (not model.recalls_states)
         width += 2 * len(model.taps) * config.hidden_size
+        entry = 2 * head + model.label_count + head * bool(model.label_count and runtime.repeats_sparse_keys)
+        scores = 3 * SPARSE_SCORE_BYTES // 2 * bool(model.label_count and not runtime.is_shared)
         return cls(
             weights=sum(weight_bytes(weight, shard, itemsize, multiple) for weight in weights),
-            page=heads * runtime.page_size * 2 * head * (1 if options.has_8_bit_kv else itemsize) + states,
-            reserve=runtime.reserve_bytes + slots + expanded * itemsize * runtime.expanded_copies,
+            page=heads * runtime.page_size * entry * (1 if options.has_8_bit_kv else itemsize) + states,
+            reserve=runtime.reserve_bytes + slots + scores + expanded * itemsize * runtime.expanded_copies,
             step_token=(width + bool(room.slots) * max(3 * room.slots * room.rank, widest))
             * (runtime.activation_bytes or itemsize),
             logit_row=copies * (config.hidden_size if model.embeds else config.logit_count) * 4,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+SPARSE_SCORE_BYTES = 256 << 20  # on an accelerator, for the scores of the tokens that are chosen for at once
+
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
@@ -15,6 +17,7 @@ class Runtime:
     activation_bytes: int | None  # None for as many as a weight
     logit_copies: int  # of a slice of logits, at the peak
     expanded_copies: int  # of the largest quantised matrix as floats, at the peak
+    repeats_sparse_keys: bool = False  # whether Double Sparsity needs the keys in a second layout
     # Time, beyond the roofline
     sharers: int = 1  # simulated devices, which divide the rates of one
     integer_speed: float = 1.0  # of products on quantised weights, beside those on floats
@@ -36,6 +39,7 @@ CPU = Runtime(
     logit_copies=1,
     expanded_copies=0,
     integer_speed=1.5,
+    repeats_sparse_keys=True,
     drafts_with_a_copy=True,
     attention_share=0.7,
     step_seconds=100e-6,

@@ -80,6 +80,7 @@ class Settings:
             not options.disable_jump_forward,
             idle,
             AdapterRoom.of(options).slots,
+            options.sparse_from,
         )
 
     @property

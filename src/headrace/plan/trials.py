@@ -59,6 +59,7 @@ class Trials:
             span_adapters=np.full(spans, self.adapter, np.int32),
             page_table=table,
             logit_rows=starts[1:] - 1 if logit_rows is None else np.arange(min(logit_rows, tokens), dtype=np.int32),
+            is_sparse=np.zeros(tokens, np.bool_),
         )
 
     def prompts(self, tokens: int, length: int, logit_rows: int | None = None) -> Step:

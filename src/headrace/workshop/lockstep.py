@@ -72,7 +72,9 @@ class Lockstep:
         pages = pages_each(self._capacity, len(specs), longest)
         self.state = Rows(len(specs), longest, self._capacity.page_size)
         for row, spec in enumerate(specs):
-            self.state.seat(Request(spec), list(range(row * pages, (row + 1) * pages)), computed=0)
+            self.state.seat(
+                Request(spec, None, self._capacity.sparse_from), list(range(row * pages, (row + 1) * pages)), computed=0
+            )
 
     def advance(self, most_tokens: int | None = None) -> list[Samples]:
         """Compute every row's known tokens, or so many of them, in as few steps as the back end allows."""

@@ -1,4 +1,4 @@
-"""The options of `headrace bench`, `bench_one_batch` and `headrace train-draft`."""
+"""The options of the commands that measure, train and calibrate."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -81,3 +81,15 @@ class Training:
     """The longest answer."""
     epochs: Positive = 3
     """How often each answer is learned from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """The --ds flags say which settings are judged. The file serves all."""
+
+    data: str
+    """A text file, in UTF-8."""
+    output: str
+    """The channel file to write."""
+    blocks: Positive = 32
+    """Of 512 tokens, from the start of the text."""

@@ -1,4 +1,4 @@
-"""Files of prompts, in JSON Lines."""
+"""Files of text, and of prompts in JSON Lines."""
 
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,17 @@ class _Row(msgspec.Struct):
     messages: Messages = []
 
 
-def read_prompts(path: Path) -> dict[int, str | Messages]:
-    """By line number."""
+def read_text(path: Path) -> str:
     try:
-        lines = path.read_text("utf-8-sig").split("\n")
+        return path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 text: {error}.") from None
+
+
+def read_prompts(path: Path) -> dict[int, str | Messages]:
+    """By line number."""
     prompts: dict[int, str | Messages] = {}
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not line.strip():
             continue
         try:

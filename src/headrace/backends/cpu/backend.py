@@ -11,6 +11,7 @@ from headrace.backends.cpu.inputs import StepInputs
 from headrace.backends.cpu.ops import KEEP_KERNEL, STORE_KERNEL, CpuOps, LayerKV
 from headrace.backends.cpu.program import Argument, Call, Team, counter
 from headrace.backends.cpu.recording import Tensor
+from headrace.backends.cpu.sparse import LABEL_KERNEL, Plane
 from headrace.backends.cpu.weights import Loaded
 from headrace.backends.setup import Setup
 from headrace.engine.scheduler import Capacity
@@ -28,8 +29,15 @@ class CpuBackend:
         page_stride = layout.page_elements(layers, config.kv_heads, config.head_size)
         pool = beside.pool if beside and model.shares_kv else layout.zeros(capacity.pages * page_stride, setup.kv_dtype)
         layer_stride = config.kv_heads * layout.head_elements(config.head_size)
-        kv: list[LayerKV | Tensor] = [LayerKV(pool[layer * layer_stride :], page_stride) for layer in range(layers)]
+        plane = beside.plane if beside and model.shares_kv else None
+        if model.heavy_channels is not None and not plane:
+            plane = Plane.empty(model.heavy_channels, config.head_size, capacity.pages, setup.kv_dtype)
+        kv: list[LayerKV | Tensor] = [
+            LayerKV(pool[layer * layer_stride :], page_stride, plane and plane.from_head(layer * config.kv_heads))
+            for layer in range(layers)
+        ]
         self.pool: NDArray[Any] = pool
+        self.plane: Plane | None = plane
         self.kept: Tensor | None = None
         if model.state_width and not beside:
             shape = capacity.pages * capacity.page_size, layout.padded(model.state_width)
@@ -67,12 +75,16 @@ class CpuBackend:
             page_stride=page_stride,
             channels=layout.padded(config.head_size),
         )
+        heads = layers * config.kv_heads
+        self._labellers = [plane.label(heads, counter(), _NO_INTS, pool=pool, page_stride=page_stride)] if plane else []
         self.calls = [*body, *head, self._sampler]
         self._team: Team = beside._team if beside else Team(threads)
         # A chunk in the middle of a prompt needs nothing that comes after the last layer's keys and values.
-        last = KEEP_KERNEL if self.kept else STORE_KERNEL
-        kv_end = max(index for index, call in enumerate(body) if call.signature.kernel == last) + 1
-        programs = self._team.prepare(body[:kv_end], body + head, head, [self._sampler], [self._copier])
+        last = [KEEP_KERNEL] if self.kept else [STORE_KERNEL, LABEL_KERNEL]
+        kv_end = max(index for index, call in enumerate(body) if call.signature.kernel in last) + 1
+        programs = self._team.prepare(
+            body[:kv_end], body + head, head, [self._sampler], [self._copier, *self._labellers]
+        )
         self._kv_only, self._body_and_head, self._head, self._sample, self._copy = programs
 
     def forward(self, step: Step) -> None:
@@ -101,6 +113,9 @@ class CpuBackend:
 
     def copy_kv(self, sources: Ints, targets: Ints) -> None:
         self._copier.rebind(slots=len(sources), sources=sources.astype(np.int32), targets=targets.astype(np.int32))
+        for call in self._labellers:
+            call.rows[0] = len(targets)
+            call.rebind(slots=self._copier.arguments["targets"])
         self._team.run(self._copy)
         if self.kept:
             self.kept.data[targets] = self.kept.data[sources]

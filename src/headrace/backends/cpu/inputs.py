@@ -21,6 +21,10 @@ class StepInputs:
         self.ancestors = np.zeros(tokens, np.uint64)
         self.span_starts, self.span_cached, self.span_guesses = np.zeros((3, spans + 1), np.int32)
         self.page_table = zeros(spans * math.ceil(capacity.context_length / PAGE_SIZE), np.int32)
+        self.run_count, self.shared_runs = counter(), np.zeros((spans, 3), np.int32)
+        self.sparse_count, self.sparse_tokens = counter(), np.zeros((tokens, 3), np.int32)
+        self.dense_ends, self._may_be_sparse = np.zeros(spans, np.int32), bool(capacity.sparse_from)
+        self.context_length = capacity.context_length
         self.slice = np.zeros(capacity.logit_rows, np.int32)
 
     def fill(self, step: Step) -> None:
@@ -34,6 +38,11 @@ class StepInputs:
         self.span_cached[:spans] = step.span_cached
         self.span_guesses[:spans] = step.span_guesses
         self.page_table[: spans * table_width] = step.page_table.ravel()
+        self.run_count[0] = len(step.shared_runs)
+        self.shared_runs[: len(step.shared_runs)] = step.shared_runs
+        if self._may_be_sparse:
+            self.sparse_count[0] = len(sparse := step.sparse_tokens())
+            self.sparse_tokens[: len(sparse)], self.dense_ends[:spans] = sparse, step.dense_ends()
         if self._recalls_states:
             self.state_slots[:, :tokens] = step.draft_slots()
         if self._has_slots:

@@ -81,6 +81,7 @@ def _toolchain() -> bytes:
     here = Path(__file__).parent
     sources = [*sorted(here.glob("kernels/*.py")), here / "layout.py", here / "compiler.py", here / "isa.py"]
     sources += [here.parent.parent / "drafts" / name for name in ("kernels.py", "layout.py")]
+    sources.append(here.parent.parent / "models" / "sparsity.py")
     facts = llvmlite_version, llvm.get_process_triple(), active_isa(), ELEMENTS
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources) + repr(facts).encode()).digest()
 

@@ -14,6 +14,7 @@ from headrace.backends.cpu.layout import padded, zeros
 from headrace.backends.cpu.products import GROUP_ROWS, Products
 from headrace.backends.cpu.program import Argument, Call, counter
 from headrace.backends.cpu.recording import Recording, Tensor
+from headrace.backends.cpu.sparse import Plane, sparse_work
 from headrace.backends.cpu.weights import Matrix
 from headrace.models.ops import Activation, Attention, Routing, Weights
 from headrace.models.rope import Rope
@@ -30,6 +31,7 @@ _UNUSED = np.zeros(1, np.float32)
 class LayerKV:
     pool: NDArray[Any]  # from this layer's place in the first page on
     page_stride: int
+    plane: Plane | None
 
 
 class CpuOps:
@@ -39,6 +41,7 @@ class CpuOps:
         self._product = Products(self.recording, dtype, threads, step)
         self._angles: dict[Rope, Tensor] = {}
         self._attention_work: dict[Attention, tuple[dict[str, Argument], dict[str, Argument]]] = {}
+        self._sparse_work: dict[Attention, dict[str, Argument]] = {}
         self._pairs: dict[Routing, tuple[NDArray[Any], ...]] = {}
 
     def embed(self, step: StepInputs, table: Matrix, scale: float = 1.0) -> Tensor:
@@ -197,6 +200,14 @@ class CpuOps:
             count = shared["piece_count"]
             assert isinstance(count, np.ndarray)
             self.recording.calls.append(Call(kernel, count, 1, spec.kv_heads, **shared, **own))
+        if spec.heavy_tokens and kv.plane:
+            if spec not in self._sparse_work:
+                self._sparse_work[spec] = sparse_work(spec, step, self._threads)
+            own |= self._sparse_work[spec] | kv.plane.arguments
+            self.recording.calls += [
+                kv.plane.label(spec.kv_heads, step.token_count, step.slots, **pool),
+                Call("sparse.attend", step.sparse_count, 1, spec.kv_heads, **own),
+            ]
         return out, kv
 
     def _plan(
@@ -218,7 +229,7 @@ class CpuOps:
             "positions": step.positions,
             "page_table": step.page_table,
             "table_width": step.table_width,
-            "sweeps": zeros(2 * len(step.tokens) + layout.PARTIAL_ROWS, layout.SWEEP),
+            "sweeps": zeros(3 * len(step.tokens) + layout.PARTIAL_ROWS, layout.SWEEP),
             "sweep_count": counter(),
             "group": group,
             "window": spec.window or _NO_WINDOW,
@@ -229,6 +240,9 @@ class CpuOps:
                 "pieces.plan",
                 *(counter(1), 1, 1),
                 spans=step.span_count,
+                span_ends=step.dense_ends if spec.heavy_tokens else step.span_starts[1:],
+                runs=step.shared_runs,
+                run_count=step.run_count,
                 kv_heads=spec.kv_heads,
                 threads=threads,
                 merges=merges,

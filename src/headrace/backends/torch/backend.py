@@ -1,6 +1,7 @@
 """One rank of the torch back end."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from headrace.backends.torch.adapters import Slots
 from headrace.backends.torch.arrays import torch_dtype, upload
 from headrace.backends.torch.card import Card
 from headrace.backends.torch.graphs import Graphs
-from headrace.backends.torch.plain import PAGE_SIZE, PlainOps, StepTensors
+from headrace.backends.torch.plain import PAGE_SIZE, LabelledKV, PlainOps, StepTensors
 from headrace.backends.torch.sampling import Chooser, choose_plainly, sample_rows
 from headrace.backends.torch.weights import Loaded, live_bytes
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import MAX_TOP_LOGPROBS, NO_ADAPTER, Draws, Floats, Ints, Samples, Step
 from headrace.errors import EngineError
+from headrace.models.sparsity import own_channels
 from headrace.models.weights import Table
 from headrace.plan.trials import Trials
 
@@ -43,22 +45,28 @@ class TorchBackend:
         slots = Slots(setup, weights, shard, device)
         self._model, self._weights, self._capacity, self._device = model, slots.weights, capacity, device
         self.seat_adapter = slots.seat
-        spec, kv_dtype = model.attentions[0], torch.uint8 if setup.options.has_8_bit_kv else dtype
+        spec = max(model.attentions, key=lambda layer: layer.heavy_tokens)
+        kv_dtype = torch.uint8 if setup.options.has_8_bit_kv else dtype
         shape = len(model.attentions), capacity.pages * PAGE_SIZE, shard.attention(spec).kv_heads, 2, spec.head_dim
         self._pool = torch.empty(shape, dtype=kv_dtype, device=device)  # no slot is read before it is written
-        self._kv: tuple[Tensor, ...] = self._pool.unbind()
+        self._kv: tuple[Any, ...] = self._pool.unbind()
         self._copied = [self._pool]
+        if model.heavy_channels is not None:
+            channels = upload(own_channels(model.heavy_channels, shard), device)
+            self._copied.append(labels := self._pool.new_empty((*shape[:3], model.label_count)))
+            layers = zip(model.attentions, map(LabelledKV, self._pool, labels, channels), strict=True)
+            self._kv = tuple(kv if layer.heavy_tokens else kv.pool for layer, kv in layers)
         if model.state_width and beside:
             self._kv += beside._kv[-1:]
         elif model.state_width:
             self._kv += (torch.zeros((shape[1] + 1, model.state_width), dtype=dtype, device=device),)
             self._copied.append(self._kv[-1][None])
-        self._ops, self._graphs = PlainOps(shard, device, dtype, capacity.adapter_slots), None
+        self.ops, self._graphs = PlainOps(shard, device, dtype, capacity.adapter_slots), None
         self._choose: Chooser = choose_plainly
         if card:
             from headrace.backends.torch.fused import FusedOps, choose_fused
 
-            self._ops = fused = FusedOps(shard, device, card, spec, dtype, capacity)
+            self.ops = fused = FusedOps(shard, device, card, spec, dtype, capacity)
             self._graphs, self._choose = Graphs(fused.stager, self._layers, capacity.step_tokens), choose_fused
         self._hidden = self._logits = _NOTHING
         self.held_bytes = sum(pool.nbytes for pool in self._copied) + live_bytes(weights)
@@ -66,7 +74,7 @@ class TorchBackend:
 
     def forward(self, step: Step) -> None:
         self._logits = _NOTHING
-        x = self._graphs(step) if self._graphs else self._layers(self._ops.stage(step))
+        x = self._graphs(step) if self._graphs else self._layers(self.ops.stage(step))
         rows = step.logit_rows
         self._hidden = x[: len(rows)] if len(rows) in (0, len(step.tokens)) else x[upload(rows, self._device)]
         if len(rows):
@@ -118,7 +126,7 @@ class TorchBackend:
         """Compare the kernels with their twins on this very card and model, before any answer depends on them."""
         if not self._graphs:
             return
-        plain, cached = PlainOps(self._ops.shard, self._device, self._ops.dtype), 0
+        plain, cached = PlainOps(self.ops.shard, self._device, self.ops.dtype), 0
         for tokens in (
             _CHECKED_STEPS
             if sum(_CHECKED_STEPS) <= min(self._capacity.context_length, self._capacity.step_tokens)
@@ -142,11 +150,11 @@ class TorchBackend:
         self._kv, self._pool, self._copied = (), _NOTHING, []
 
     def _layers(self, step: StepTensors) -> Tensor:
-        x: Tensor = self._model.forward(self._ops, self._weights, self._kv, step)[0]
+        x: Tensor = self._model.forward(self.ops, self._weights, self._kv, step)[0]
         return x
 
     def _head(self, first: int) -> Tensor:
         logits: Tensor = self._model.head(
-            self._ops, self._weights, self._hidden[first : first + self._capacity.logit_rows]
+            self.ops, self._weights, self._hidden[first : first + self._capacity.logit_rows]
         )
         return logits

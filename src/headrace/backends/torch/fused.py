@@ -15,7 +15,8 @@ from headrace.backends.torch.card import FEW_CODED_ROWS, FEW_ROWS, Card
 from headrace.backends.torch.kernels import attention, experts, products, rows, sampler
 from headrace.backends.torch.kernels.weights import expand, narrow_rows
 from headrace.backends.torch.matrix import Matrix
-from headrace.backends.torch.plain import PlainOps, StepTensors
+from headrace.backends.torch.plain import KV, LabelledKV, PlainOps, StepTensors
+from headrace.backends.torch.sparse import SparseAttention
 from headrace.backends.torch.staging import FusedStep, Stager
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import Ints
@@ -52,6 +53,7 @@ class FusedOps(PlainOps):
         group = spec.query_heads // spec.kv_heads
         tiles = card.attention_tiles(_dim_block(spec) * dtype.itemsize, group)
         self.stager = Stager(capacity, card, tiles, group, spec.kv_heads, device)
+        self._sparse = SparseAttention(spec, capacity, card, tiles[0], device) if spec.heavy_tokens else None
         partials = self.stager.partial_rows, spec.query_heads
         self._partial_logs = torch.empty(partials, dtype=torch.float32, device=device)
         self._partials = torch.empty((*partials, spec.head_dim), dtype=torch.float32, device=device)
@@ -71,14 +73,15 @@ class FusedOps(PlainOps):
     def attention(  # type: ignore[override]
         self,
         qkv: Tensor,
-        kv: Tensor,
+        kv: KV,
         step: FusedStep,
         spec: Attention,
         query_scale: Tensor | None = None,
         key_scale: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, KV]:
         spec, tokens = self.shard.attention(spec), len(qkv)
-        pool = self._float8(kv) if kv.itemsize == 1 else kv
+        stored = kv if isinstance(kv, LabelledKV) else (kv,)
+        pool, *labels = (self._float8(array) if array.itemsize == 1 else array for array in stored)
         group, partials = spec.query_heads // spec.kv_heads, (self._partials, self._partial_logs)
         shape = {"GROUP": group, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, **self._card.launch}
         rows.rotate_and_store[tokens, spec.kv_heads](
@@ -89,15 +92,24 @@ class FusedOps(PlainOps):
             **shape,
         )
         out = _empty(qkv, spec.query_heads * spec.head_dim)
+        shape |= {"SCALE": spec.scale, "CAP": spec.score_cap or 0.0, "DIM_BLOCK": _dim_block(spec)}
+        shape["LOG2_TEMPERATURE_LENGTH"] = math.log2(spec.temperature_length or 1)
         for launch in step.launches:
             attention.attend[(len(launch.items) * spec.kv_heads,)](
-                *(qkv, pool, launch.items, step.page_table, step.positions, step.ancestors, out, *partials),
-                SCALE=spec.scale,
-                CAP=spec.score_cap or 0.0,
-                LOG2_TEMPERATURE_LENGTH=math.log2(spec.temperature_length or 1),
+                *(
+                    qkv,
+                    pool,
+                    launch.items,
+                    step.page_table,
+                    step.positions,
+                    step.ancestors,
+                    out,
+                    *partials,
+                    step.merges,
+                ),
                 WINDOW=spec.window or 0,
                 FIRST_ENTRY=spec.first_entry,
-                DIM_BLOCK=_dim_block(spec),
+                MAY_BE_SPARSE=bool(labels),
                 ROWS=launch.tiles.rows,
                 KEYS=launch.tiles.columns,
                 num_warps=launch.tiles.warps,
@@ -107,7 +119,9 @@ class FusedOps(PlainOps):
         # Most blocks of a large step have nothing to merge, so there each takes more heads.
         lanes = min(cdiv(8 * self._card.processors, tokens), spec.query_heads)
         sizes = spec.query_heads, spec.head_dim, _dim_block(spec)
-        attention.merge[tokens, lanes](step.merges, *partials, out, *sizes, **self._card.launch)
+        attention.merge[tokens, lanes](step.merges, None, *partials, out, *sizes, **self._card.launch)
+        if self._sparse and labels:
+            self._sparse(qkv, LabelledKV(pool, *labels), step, spec, out, shape)
         return out, kv
 
     def experts(

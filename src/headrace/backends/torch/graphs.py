@@ -42,6 +42,7 @@ class Graphs:
             for padded, sample in wanted:
                 torch.cuda.synchronize()
                 staged = self._stager.stage(sample, padded)
+                staged.sparse_count = padded
                 self._layers(staged)  # compiles kernels and lets cuBLAS allocate, neither of which a capture allows
                 torch.cuda.synchronize()
                 graph = torch.cuda.CUDAGraph()

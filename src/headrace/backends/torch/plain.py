@@ -1,7 +1,9 @@
 """The model's ops in plain PyTorch: the twin that every kernel is tested against. They are differentiable."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from headrace.engine.step import NO_ADAPTER, Step
 from headrace.models.ops import Activation, Attention, Routing, Weights
 from headrace.models.rope import Rope
 from headrace.models.sharding import Shard
+from headrace.models.sparsity import FIRST_TOKENS, RECENT_TOKENS
 from headrace.models.weights import EXPERT_MATRICES, Axis
 
 PAGE_SIZE = 16
@@ -36,6 +39,17 @@ class PlainStep(StepTensors):
     host: Step
 
 
+class LabelledKV(NamedTuple):
+    """Of a layer with Double Sparsity."""
+
+    pool: Tensor
+    labels: Tensor  # [slots, kv heads, heavy channels]
+    channels: Tensor  # [kv heads, heavy channels]
+
+
+KV = Tensor | LabelledKV
+
+
 class PlainOps:
     """KV is [slots, kv heads, keys and values, head_dim], with FP8 as bytes. The residual stream is of `dtype`."""
 
@@ -45,12 +59,12 @@ class PlainOps:
         self._is_foreign: Tensor | None = None  # [tokens, slots, 1] in a step with adapters
         self._vocab = shard.cut(Axis("vocab", shard.config.vocab_size))
         self._frequencies: dict[Rope, Tensor] = {}
+        self.watch: Callable[..., None] | None = None  # is shown each layer's q and k, before and after rotation
 
     def stage(self, step: Step) -> PlainStep:
         columns = step.tokens, step.positions, step.slots, step.span_adapters.repeat(np.diff(step.span_starts))
-        tokens, positions, slots, adapters = (staged := upload(np.vstack([*columns, step.draft_slots()]), self.device))[
-            :4
-        ]
+        staged = upload(np.vstack([*columns, step.draft_slots()]), self.device)
+        tokens, positions, slots, adapters = staged[:4]
         return PlainStep(tokens, positions, slots, adapters if has_adapters(step) else None, staged[4:], step)
 
     def embed(self, step: StepTensors, table: Matrix, scale: float = 1.0) -> Tensor:
@@ -137,23 +151,33 @@ class PlainOps:
     def attention(
         self,
         qkv: Tensor,
-        kv: Tensor,
+        kv: KV,
         step: PlainStep,
         spec: Attention,
         query_scale: Tensor | None = None,
         key_scale: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, KV]:
         spec = self.shard.attention(spec)
         heads = qkv.unflatten(1, (-1, spec.head_dim))
         q, k, v = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
-        q, k = self._rotate(q, query_scale, step, spec), self._rotate(k, key_scale, step, spec)
-        kv[step.slots] = _stored(torch.stack([k, v], dim=2), kv.dtype)
-        outputs = []
+        normed = [x if s is None else self.states(x, s, spec.norm_eps) for x, s in ((q, query_scale), (k, key_scale))]
+        q, k = (self._rotate(x.float(), step, spec).to(qkv.dtype) for x in normed)
+        if self.watch:
+            self.watch(*normed, q, k)
+        pool, outputs = kv if isinstance(kv, Tensor) else kv.pool, []
+        pool[step.slots] = stored = _stored(torch.stack([k, v], dim=2), pool.dtype)
+        if isinstance(kv, LabelledKV):
+            kv.labels[step.slots] = stored[:, :, 0].take_along_dim(kv.channels[None].long(), dim=2)
         for span in range(len(step.host.span_cached)):
-            slots, visible = _keys_of(step.host, span, spec)
-            keys, values = _widened(kv[upload(slots, self.device)], qkv.dtype).unbind(2)
+            slots, visible = (upload(array, self.device) for array in _keys_of(step.host, span, spec))
+            keys, values = _widened(pool[slots], qkv.dtype).unbind(2)
             own = slice(*step.host.span_starts[span : span + 2])
-            outputs.append(_attend(q[own], step.positions[own], keys, values, upload(visible, self.device), spec))
+            if isinstance(kv, LabelledKV) and step.host.is_sparse[own].any():
+                heavy = _heavy_keys(
+                    q[own], step.positions[own], _widened(kv.labels[slots], qkv.dtype), kv.channels, spec
+                )
+                visible = visible & (heavy | upload(~step.host.is_sparse[own, None], self.device))
+            outputs.append(_attend(q[own], step.positions[own], keys, values, visible, spec))
         return torch.cat(outputs).flatten(1), kv
 
     def _accumulate(self, x: Tensor, h: Tensor, weight: Matrix) -> Tensor:
@@ -205,10 +229,9 @@ class PlainOps:
             step.turns[rope] = torch.stack([angles.cos(), angles.sin()], dim=1) * rope.magnitude
         return step.turns[rope]
 
-    def _rotate(self, heads: Tensor, scale: Tensor | None, step: StepTensors, spec: Attention) -> Tensor:
-        wide = heads.float() if scale is None else self.states(heads, scale, spec.norm_eps)
-        (low, high), (cos, sin) = wide.chunk(2, dim=-1), self._turns(spec.rope, step).split(1, dim=1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+    def _rotate(self, heads: Tensor, step: StepTensors, spec: Attention) -> Tensor:
+        (low, high), (cos, sin) = heads.chunk(2, dim=-1), self._turns(spec.rope, step).split(1, dim=1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def has_adapters(step: Step) -> bool:
@@ -231,16 +254,24 @@ def _keys_of(step: Step, span: int, spec: Attention) -> tuple[np.ndarray, np.nda
     positions, window = step.positions[tokens], spec.window
     root = cached + len(positions) - 1 - step.span_guesses[span]
     entries = np.arange(max(min(cached, root) - window + 1, 0) if window else 0, cached + len(positions))
-    visible = (entries <= np.minimum(positions, root)[:, None]) & (
-        entries >= positions.clip(max=spec.first_entry)[:, None]
-    )
+    visible = entries <= np.minimum(positions, root)[:, None]
+    visible &= entries >= positions.clip(max=spec.first_entry)[:, None]
     if guesses := step.span_guesses[span]:
-        visible[:, -guesses:] = step.ancestors[tokens, None] >> np.arange(1, guesses + 1, dtype=np.uint64) & np.uint64(
-            1
-        )
+        nodes = np.arange(1, guesses + 1, dtype=np.uint64)
+        visible[:, -guesses:] = step.ancestors[tokens, None] >> nodes & np.uint64(1)
     if window:
         visible &= np.concatenate([entries[: -len(positions)], positions]) > positions[:, None] - window
     return step.page_table[span, entries // PAGE_SIZE] * PAGE_SIZE + entries % PAGE_SIZE, visible
+
+
+def _heavy_keys(queries: Tensor, positions: Tensor, labels: Tensor, channels: Tensor, spec: Attention) -> Tensor:
+    """[query heads, tokens, keys]: what each token would keep of the keys that it sees."""
+    summed = queries.float().unflatten(1, (spec.kv_heads, -1)).sum(2).take_along_dim(channels[None].long(), dim=2)
+    entries = torch.arange(len(labels), device=labels.device)
+    is_kept = (entries < FIRST_TOKENS) | (entries > positions[:, None] - RECENT_TOKENS)
+    scores = torch.einsum("thc,khc->htk", summed, labels.float()).masked_fill(is_kept, -torch.inf)
+    best = scores.argsort(descending=True, stable=True)[:, :, : spec.heavy_tokens - FIRST_TOKENS - RECENT_TOKENS]
+    return is_kept.expand_as(scores).scatter(2, best, True).repeat_interleave(spec.query_heads // spec.kv_heads, dim=0)
 
 
 def _capped(x: Tensor, cap: float | None) -> Tensor:

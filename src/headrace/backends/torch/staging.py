@@ -1,7 +1,8 @@
 """Putting a step where the kernels read it: one buffer, one copy, and addresses that depend on the padded size alone.
 
 That is what lets one CUDA graph serve every mix of spans. Attention's work is data too: a list of items for each of its
-two tile heights, in which a long context is split among processors when there are too few items to fill them.
+two tile heights, in which a long context is split among processors when there are too few items to fill them. The
+tokens of spans that share a prefix read it together, in items of their own.
 """
 
 import math
@@ -18,10 +19,13 @@ from headrace.backends.torch.plain import PAGE_SIZE, StepTensors, has_adapters
 from headrace.engine.scheduler import Capacity
 from headrace.engine.step import Ints, Step
 
-# An item: where its span's pages start in the table, its first token, how many, that token's entry, the entry of the
-# span's last known token, which part of the keys it takes and of how many, and its first row of partial results.
-ITEM_WORDS = 8
+# An item: where its pages start in the table; its first token and how many; that token's entry; the entry of the
+# span's last known token; which part it takes of how many; its place among each token's partial results, or -1 if it
+# gives the whole; the entries that it reads; and whether Double Sparsity has all its tokens.
+_TABLE, _TOKEN, _TOKENS, _ENTRY, _ROOT, _PART, _PARTS, _PLACE, _START, _END, _IS_SPARSE, ITEM_WORDS = *range(11), 12
+SPARSE_WORDS = 4  # the token or -1, where its pages start in the table, and the last entry that it sees plainly
 MOST_PARTS = 64
+_MOST_SHARING_TOKENS = 2048  # in a step; each needs two partial results
 _KEYS_PER_PART = 128  # at least; less would not repay the merging
 _WAVES = 2  # blocks for each processor that make a launch full
 
@@ -40,8 +44,10 @@ class FusedStep(StepTensors):
     ancestors: Tensor
     merges: Tensor  # [tokens, 2]: a token's first row of partial results, and how many it has
     page_table: Tensor
+    sparse: Tensor  # [tokens, SPARSE_WORDS]
     launches: list[Launch]
     starts: NDArray[np.int64]  # of the sections
+    sparse_count: int = 0  # at most
 
 
 class Stager:
@@ -59,6 +65,8 @@ class Stager:
         self._most_spans = capacity.max_running_requests
         self._full = math.ceil(_WAVES * card.processors / kv_heads)  # items
         self.partial_rows = 2 * self._full * sum(tokens for _, tokens in self._heights)
+        self.partial_rows += 2 * min(capacity.step_tokens, _MOST_SHARING_TOKENS)
+        self._may_be_sparse = bool(capacity.sparse_from)
         table_words = self._most_spans * math.ceil(capacity.context_length / PAGE_SIZE)
         words = sum(self._sections(2 * capacity.step_tokens).values()) + table_words
         self._host = torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -69,17 +77,20 @@ class Stager:
     def stage(self, step: Step, padded: int) -> FusedStep:
         """The previous step must be over, since its buffer is written again."""
         view = self.view(padded, has_adapters(step))
+        table, dense_ends = np.ascontiguousarray(step.page_table), step.span_starts[1:]
         used = _lay_out(
             *(step.tokens, step.positions, step.slots, step.ancestors.view(np.int32), step.span_starts),
-            *(
-                step.span_cached,
-                step.span_guesses,
-                step.span_adapters,
-                step.state_slots,
-                np.ascontiguousarray(step.page_table),
-            ),
-            *(self._words, view.starts, self._item_tokens, self._full),
+            *(step.span_adapters, step.state_slots, table, self._words, view.starts),
         )
+        if self._may_be_sparse:
+            sparse, dense_ends = step.sparse_tokens(), step.dense_ends()
+            words, view.sparse_count = (
+                self._words[view.starts[9] : view.starts[10]].reshape(-1, SPARSE_WORDS),
+                len(sparse),
+            )
+            words[:, 0], words[: len(sparse), :3] = -1, sparse * np.array([1, table.shape[1], 1])
+        spans = step.span_starts, step.span_cached, step.span_guesses, dense_ends, step.shared_runs, table.shape[1]
+        _list_items(*spans, self._words, view.starts, self._item_tokens, self._full)
         self._device[:used].copy_(self._host[:used], non_blocking=True)
         return view
 
@@ -103,6 +114,7 @@ class Stager:
                 ancestors=on["ancestors"].view(torch.int64),
                 merges=on["merges"],
                 page_table=on["page_table"],
+                sparse=on["sparse"].view(-1, SPARSE_WORDS)[:padded],
                 launches=launches,
                 starts=np.cumsum([0, *sections.values()]),
             )
@@ -114,7 +126,7 @@ class Stager:
         Each is a multiple of 16 bytes, or Triton would compile its kernels again for the alignment.
         """
         (_, short), (_, long) = self._heights
-        long_items = padded // long + min(padded // (short + 1), self._most_spans) if padded > short else 0
+        long_items = 2 * (padded // long) + min(padded // (short + 1), self._most_spans) if padded > short else 0
         rounded = math.ceil(padded / 4) * 4
         return {
             "ancestors": 2 * rounded,
@@ -124,6 +136,7 @@ class Stager:
             "long": ITEM_WORDS * (long_items and max(long_items, 2 * self._full)),
             "adapters": rounded,
             "state_slots": 2 * rounded,
+            "sparse": SPARSE_WORDS * rounded * self._may_be_sparse,
         }
 
 
@@ -134,17 +147,13 @@ def _lay_out(
     slots: Ints,
     ancestors: Ints,
     span_starts: Ints,
-    span_cached: Ints,
-    span_guesses: Ints,
     span_adapters: Ints,
     state_slots: Ints,
     page_table: Ints,
     words: Ints,
     starts: NDArray[np.int64],
-    item_tokens: NDArray[np.int64],
-    full: int,
 ) -> int:
-    """Fill the sections, and count the words used. The device waits meanwhile, hence Numba."""
+    """Fill the sections that are copies, and count the words used. The device waits meanwhile, hence Numba."""
     words[: starts[-1]] = 0
     kept = (starts[8] + starts[9]) // 2
     words[starts[4] : starts[5]] = words[kept : starts[9]] = -1
@@ -161,40 +170,86 @@ def _lay_out(
             words[start + index] = values[index]
     for span in range(len(span_adapters)):
         words[starts[7] + span_starts[span] : starts[7] + span_starts[span + 1]] = span_adapters[span]
-    partial_rows = 0
-    for kind in range(2):
-        items = words[starts[5 + kind] : starts[6 + kind]].reshape(-1, ITEM_WORDS)
-        count, most = 0, item_tokens[kind]
-        for span in range(len(span_cached)):
-            first, length, cached = span_starts[span], span_starts[span + 1] - span_starts[span], span_cached[span]
-            if (length > item_tokens[0]) == kind:
-                root = cached + length - span_guesses[span] - 1
-                # A span's last item has most keys, and so is listed first.
-                for offset in range((length - 1) // most * most, -1, -most):
-                    table, size = span * page_table.shape[1], min(length - offset, most)
-                    for word, value in enumerate((table, first + offset, size, cached + offset, np.int64(root), 0, 1)):
-                        items[count, word] = value
-                    count += 1
-        if 0 < count < full:
-            partial_rows = _split(items, count, full, words[starts[1] : starts[2]], partial_rows)
     return int(starts[-1] + page_table.size)
 
 
 @numba.njit(cache=True)
-def _split(items: Ints, count: int, full: int, merges: Ints, partial_rows: int) -> int:
-    """Give each item parts in proportion to its keys, making at most twice a full launch."""
-    wholes, keys, count = items[:count].copy(), 0, 0
+def _list_items(
+    span_starts: Ints,
+    span_cached: Ints,
+    span_guesses: Ints,
+    dense_ends: Ints,
+    runs: Ints,
+    table_width: int,
+    words: Ints,
+    starts: NDArray[np.int64],
+    item_tokens: NDArray[np.int64],
+    full: int,
+) -> None:
+    merges, shared = words[starts[1] : starts[2]].reshape(-1, 2), np.zeros(len(span_cached), np.int32)
+    for kind in range(1, -1, -1):
+        items = words[starts[5 + kind] : starts[6 + kind]].reshape(-1, ITEM_WORDS)
+        count, most = (
+            _list_runs(items, span_starts, runs, table_width, item_tokens, shared) if kind else 0,
+            item_tokens[kind],
+        )
+        for span in range(len(span_cached)):
+            first, length, cached = span_starts[span], span_starts[span + 1] - span_starts[span], span_cached[span]
+            if (length > item_tokens[0]) == kind:
+                # A span's last item has most keys, and so is listed first.
+                for offset in range((length - 1) // most * most, -1, -most):
+                    item, size, count = items[count], min(length - offset, most), count + 1
+                    item[_TABLE], item[_TOKEN], item[_TOKENS] = span * table_width, first + offset, size
+                    item[_ENTRY], item[_ROOT] = cached + offset, cached + length - span_guesses[span] - 1
+                    item[_PLACE], item[_START], item[_END] = (
+                        0 if shared[span] else -1,
+                        shared[span],
+                        cached + offset + size,
+                    )
+                    item[_IS_SPARSE] = first + offset >= dense_ends[span]
+        _split(items, count, full, merges)
+    for token in range(1, len(merges)):
+        merges[token, 0] = merges[token - 1, 0] + merges[token - 1, 1]
+
+
+@numba.njit(cache=True)
+def _list_runs(
+    items: Ints, span_starts: Ints, runs: Ints, table_width: int, item_tokens: NDArray[np.int64], shared: Ints
+) -> int:
+    """As far as there is room beside the spans' own items. Notes in `shared` what each span has left to them."""
+    count, room, tokens_left, (short, long) = 0, len(items), _MOST_SHARING_TOKENS, item_tokens
+    for span in range(len(shared) if len(runs) else 0):
+        length = span_starts[span + 1] - span_starts[span]
+        room -= -(-length // long) * (length > short)
+    for first_span, end_span, entries in runs:
+        first = span_starts[first_span]
+        while span_starts[end_span] - first > min(tokens_left, (room - count) * long):
+            end_span -= 1
+        end = span_starts[end_span]
+        if end - first > short and end_span - first_span > 1:
+            shared[first_span:end_span], tokens_left = entries, tokens_left - (end - first)
+            for token in range(first, end, long):
+                item, count = items[count], count + 1
+                item[_TABLE], item[_TOKEN], item[_TOKENS] = first_span * table_width, token, min(end - token, long)
+                item[_ENTRY], item[_ROOT], item[_END] = entries - 1, entries - 1, entries
+    return count
+
+
+@numba.njit(cache=True)
+def _split(items: Ints, count: int, full: int, merges: Ints) -> None:
+    """Give each item parts in proportion to its keys, making at most twice a full launch, and count their results."""
+    wholes, keys = items[:count].copy(), 0
     for whole in wholes:
-        keys += whole[3] + whole[2]
-    part_keys = max(math.ceil(keys / full), _KEYS_PER_PART)
+        keys += whole[_END] - whole[_START]
+    part_keys, count = max(math.ceil(keys / full), _KEYS_PER_PART) if count < full else keys, 0
     for whole in wholes:
-        parts = min(math.ceil((whole[3] + whole[2]) / part_keys), MOST_PARTS)
+        is_shared = whole[_PLACE] == 0
+        whole[_PARTS] = parts = min(math.ceil((whole[_END] - whole[_START]) / part_keys), MOST_PARTS >> is_shared)
+        if is_shared or parts > 1:
+            whole[_PLACE] = merges[whole[_TOKEN], 1]
+            for token in range(whole[_TOKEN], whole[_TOKEN] + whole[_TOKENS]):
+                merges[token, 1] += parts
         for part in range(parts):
-            for word in range(5):
+            for word in range(ITEM_WORDS):
                 items[count, word] = whole[word]
-            items[count, 5], items[count, 6], items[count, 7] = part, parts, partial_rows
-            count += 1
-        for token in range(whole[1], whole[1] + whole[2] * (parts > 1)):
-            merges[2 * token], merges[2 * token + 1] = partial_rows, parts
-            partial_rows += parts
-    return partial_rows
+            items[count, _PART], count = part, count + 1

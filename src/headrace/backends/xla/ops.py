@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from headrace.backends.xla.matrix import Matrix
 from headrace.backends.xla.portable import by_expert, product
+from headrace.backends.xla.sparse import LabelledKV, attend_sparsely
 from headrace.backends.xla.staging import PAGE_SIZE, Staged, Token
 from headrace.backends.xla.weights import AXIS
 from headrace.checkpoint.codes import FLOAT8, LARGEST_FLOAT8
@@ -111,23 +112,34 @@ class XlaOps:
     def _attention(
         self,
         qkv: Array,
-        kv: Array,
+        kv: Array | LabelledKV,
         step: Staged,
         spec: Attention,
         query_scale: Array | None = None,
         key_scale: Array | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array | LabelledKV]:
         spec, token = self._shard.attention(spec), Token(*step.tokens.T)
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         q, k, v = jnp.split(heads, [spec.query_heads, spec.query_heads + spec.kv_heads], axis=1)
         q, k = _rotate(q, query_scale, token.position, spec), _rotate(k, key_scale, token.position, spec)
-        entries = jnp.stack([k, v], axis=2).reshape(len(qkv), -1).astype(self._dtype)
-        if kv.dtype.itemsize == 1:
-            entries = entries.clip(-LARGEST_FLOAT8, LARGEST_FLOAT8).astype(FLOAT8)
-        kv = kv.at[jnp.divmod(token.slot, PAGE_SIZE)].set(lax.bitcast_convert_type(entries, kv.dtype), mode="drop")
+        queries, pool = q.reshape(len(q), -1).astype(self._dtype), kv.pool if isinstance(kv, LabelledKV) else kv
+        pool = self._stored(pool, token, jnp.stack([k, v], axis=2))
         if spec.window and spec.window < MAX_TREE_NODES:
             step = step._replace(tokens=jnp.stack(_nearest_ancestors(token, spec.window), axis=1))
-        return self._kernels.attend(q.reshape(len(q), -1).astype(self._dtype), kv, step, self._heights, spec), kv
+        out = self._kernels.attend(queries, pool, step, self._heights, spec)
+        if not isinstance(kv, LabelledKV):
+            return out, pool
+        labels = self._stored(kv.labels, token, jnp.take_along_axis(k, kv.channels[None], axis=2))
+        kv = LabelledKV(pool, labels, kv.channels)
+        return attend_sparsely(queries, kv, step, spec, out), kv
+
+    def _stored(self, pool: Array, token: Token, values: Array) -> Array:
+        entries = values.reshape(len(values), -1).astype(self._dtype)
+        if pool.dtype.itemsize == 1:
+            entries = entries.clip(-LARGEST_FLOAT8, LARGEST_FLOAT8).astype(FLOAT8)
+        return pool.at[jnp.divmod(token.slot, PAGE_SIZE)].set(
+            lax.bitcast_convert_type(entries, pool.dtype), mode="drop"
+        )
 
     def _mix(self, h: Array, router: Matrix, gate_up: Matrix, down: Matrix, is_token: Array, routing: Routing) -> Array:
         shares, chosen = lax.top_k(jax.nn.softmax(_capped(product(h, router.weight), routing.cap)), routing.chosen)

@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu.megablox import gmm
 
 from headrace.backends.xla.matrix import Matrix
 from headrace.backends.xla.portable import expanded_product
-from headrace.backends.xla.softmax import Partial, absorb, page_range, visibility
+from headrace.backends.xla.softmax import Partial, absorb, is_own, page_range, visibility
 from headrace.backends.xla.staging import PAGE_SIZE, Item, Staged, Token
 from headrace.models.ops import Attention
 
@@ -59,7 +59,11 @@ class Pallas:
                 pl.BlockSpec(memory_space=pl.ANY),
             ],
             out_specs=by_tile(queries),
-            scratch_shapes=[tpu.VMEM((2, pages, *pool.shape[1:]), pool.dtype), tpu.SemaphoreType.DMA((2,))],
+            scratch_shapes=[
+                tpu.VMEM((2, pages, *pool.shape[1:]), pool.dtype),
+                tpu.SemaphoreType.DMA((2,)),
+                tpu.VMEM((spec.query_heads, height, 1), jnp.float32),
+            ],
         )
         kernel = pl.pallas_call(
             partial(_attend_item, spec),
@@ -122,7 +126,16 @@ def _item(items: Ref, index: Array) -> Item:
 
 
 def _attend_item(
-    spec: Attention, items: Ref, table: Ref, tokens: Ref, queries: Ref, pool: Ref, out: Ref, blocks: Ref, arrivals: Ref
+    spec: Attention,
+    items: Ref,
+    table: Ref,
+    tokens: Ref,
+    queries: Ref,
+    pool: Ref,
+    out: Ref,
+    blocks: Ref,
+    arrivals: Ref,
+    logs: Ref,
 ) -> None:
     """A KV head's rows are the whole tile under each of its query heads in turn. Other spans' rows are dropped."""
     item, pages, (height, _) = _item(items, pl.program_id(0)), blocks.shape[1], out.shape
@@ -146,7 +159,9 @@ def _attend_item(
     fetch(0, wait=False)
     facts, tile = jnp.concatenate([tokens[...]] * group), queries[...]
     token = Token(*(facts[:, field : field + 1] for field in range(len(Token._fields))))
-    heads = [jnp.concatenate([columns(tile, kv * group + i) for i in range(group)]) for kv in range(spec.kv_heads)]
+    members, before = [range(kv * group, (kv + 1) * group) for kv in range(spec.kv_heads)], out[...].astype(jnp.float32)
+    heads, begun = ([jnp.concatenate([columns(array, i) for i in own]) for own in members] for array in (tile, before))
+    begun_logs = [jnp.concatenate([logs[i] for i in own]) for own in members]
 
     def block(number: Array, partials: list[Partial]) -> list[Partial]:
         fetch(number + 1, wait=False)
@@ -154,7 +169,7 @@ def _attend_item(
         start, stored = (first_page + number * pages) * PAGE_SIZE, blocks[number & 1].reshape(pages * PAGE_SIZE, -1)
         stored = stored.astype(tile.dtype)
         entry = start + lax.broadcasted_iota(jnp.int32, (1, len(stored)), 1)
-        visible = visibility(token, item.root, entry, spec)
+        visible = visibility(token, item.root, item.end, entry, spec)
         exists = start + lax.broadcasted_iota(jnp.int32, (len(stored), width), 0) < item.end
         updated = []
         for kv, (so_far, head) in enumerate(zip(partials, heads, strict=True)):
@@ -163,7 +178,12 @@ def _attend_item(
             updated.append(absorb(so_far, head, columns(stored, 2 * kv), values, token.position, visible, spec))
         return updated
 
-    partials = lax.fori_loop(0, count, block, [Partial.empty(head.shape) for head in heads])
-    results = [so_far.result()[i * height : (i + 1) * height] for so_far in partials for i in range(group)]
-    is_own = token.span[:height] == item.span
-    out[...] = jnp.where(is_own, jnp.concatenate(results, axis=1), out[...].astype(jnp.float32)).astype(out.dtype)
+    partials = lax.fori_loop(
+        0, count, block, [Partial.begun(item.start > 0, *own) for own in zip(begun, begun_logs, strict=True)]
+    )
+    rows = [(so_far, slice(i * height, (i + 1) * height)) for so_far in partials for i in range(group)]
+    is_written = is_own(token, item)[:height]
+    results = jnp.concatenate([so_far.result()[own] for so_far, own in rows], axis=1)
+    out[...] = jnp.where(is_written, results, before).astype(out.dtype)
+    for head, (so_far, own) in enumerate(rows):
+        logs[head] = jnp.where(is_written, so_far.logs()[own], logs[head])

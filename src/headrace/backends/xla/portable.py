@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from headrace.backends.xla.matrix import Matrix
-from headrace.backends.xla.softmax import Partial, absorb, page_range, visibility
+from headrace.backends.xla.softmax import Partial, absorb, is_own, page_range, visibility
 from headrace.backends.xla.staging import NOWHERE, PAGE_SIZE, Item, Staged, Tiling, Token
 from headrace.checkpoint.codes import FLOAT8
 from headrace.models.ops import Attention
@@ -37,15 +37,15 @@ class Portable:
         return (1, min(tokens, _TILE_TOKENS)) if tokens > 1 else (1,)
 
     def attend(self, queries: Array, pool: Array, step: Staged, heights: tuple[int, ...], spec: Attention) -> Array:
-        out = jnp.zeros_like(queries)
-        for height, tiling in zip(heights, step.tilings, strict=True):
+        out = jnp.zeros_like(queries), jnp.zeros((len(queries), spec.query_heads), jnp.float32)
+        for height, tiling in zip(heights[::-1], step.tilings[::-1], strict=True):  # shared prefixes first
             most_items = tiling.items.shape[1]
             lanes = min(max(self.pages_at_once // (1 if height == 1 else 8), 1), most_items)
             pages = min(max(self.pages_at_once // 4 // lanes, 1 if height == 1 else 2), step.page_table.shape[1])
             tiling = tiling._replace(items=jnp.pad(tiling.items, ((0, 0), (0, -most_items % lanes))))
             some_items = partial(_attend_items, queries, pool, step, spec, tiling, height, lanes, pages)
             out = lax.fori_loop(0, -(-tiling.count[0] // lanes), some_items, out)
-        return out
+        return out[0]
 
     def coded_product(self, x: Array, weight: Matrix) -> Array:
         return expanded_product(x, weight)
@@ -57,6 +57,11 @@ class Portable:
             return product(rows, lax.bitcast_convert_type(weight[expert], x.dtype))
 
         return by_expert(x, sizes, weight.shape[1], multiply)
+
+
+def widened(stored: Array, dtype: Any) -> Array:
+    """From what the pool holds, which is `dtype` or FP8, perhaps as bits."""
+    return jnp.asarray(lax.bitcast_convert_type(stored, FLOAT8 if stored.dtype.itemsize == 1 else dtype), dtype)
 
 
 def expanded_product(x: Array, weight: Matrix) -> Array:
@@ -90,15 +95,23 @@ def _attend_items(
     lanes: int,
     pages: int,
     index: Array,
-    out: Array,
-) -> Array:
+    out: tuple[Array, Array],
+) -> tuple[Array, Array]:
+    """`out` has the results so far, and the logarithms of their weights."""
     item = Item(*lax.dynamic_slice_in_dim(tiling.items, index * lanes, lanes, axis=1)[:, :, None])
     tokens, group = item.tile * height + jnp.arange(height), spec.query_heads // spec.kv_heads
     # From here on arrays are [lanes, kv heads, rows, ...].
     token = Token(*jnp.moveaxis(step.tokens[tokens].repeat(group, axis=1), -1, 0)[:, :, None, :, None])
-    heads = queries[tokens].reshape(lanes, height, spec.kv_heads, group, spec.head_dim).swapaxes(1, 2)
-    heads = heads.reshape(lanes, spec.kv_heads, height * group, spec.head_dim)
     first_page, end_page = page_range(item, spec)
+
+    def by_heads(array: Array) -> Array:
+        own = array[tokens].reshape(lanes, height, spec.kv_heads, group, -1).swapaxes(1, 2)
+        return own.reshape(lanes, spec.kv_heads, height * group, -1)
+
+    def written(array: Array, rows: Array) -> Array:
+        own = rows.astype(array.dtype).reshape(lanes, spec.kv_heads, height, -1).swapaxes(1, 2)
+        targets = jnp.where(is_own(Token(*step.tokens.T[:, tokens]), item) & (item.end > 0), tokens, NOWHERE)
+        return array.at[targets].set(own.reshape(lanes, height, -1), mode="drop")
 
     def block(number: Array, so_far: Partial) -> Partial:
         start = first_page + number * pages
@@ -106,14 +119,11 @@ def _attend_items(
         entry = start * PAGE_SIZE + jnp.arange(pages * PAGE_SIZE)
         # What lies past a span's end was another request's, and may not be numbers.
         stored = jnp.where((entry < item.end)[:, :, None], pool[own_pages].reshape(*entry.shape, -1), 0)
-        stored = lax.bitcast_convert_type(stored, FLOAT8 if pool.dtype.itemsize == 1 else queries.dtype)
-        stored = stored.astype(queries.dtype).reshape(*entry.shape, spec.kv_heads, 2, -1)
+        stored = widened(stored, queries.dtype).reshape(*entry.shape, spec.kv_heads, 2, -1)
         keys, values = stored.transpose(3, 0, 2, 1, 4)
-        visible = visibility(token, item.root[:, None, None], entry[:, None, None], spec)
+        visible = visibility(token, item.root[:, None, None], item.end[:, None, None], entry[:, None, None], spec)
         return absorb(so_far, heads, keys, values, token.position, visible, spec)
 
-    blocks = -(-(end_page - first_page).max() // pages)
-    result = lax.fori_loop(0, blocks, block, Partial.empty(heads.shape)).result().astype(out.dtype)
-    result = result.reshape(lanes, spec.kv_heads, height, -1).swapaxes(1, 2).reshape(lanes, height, -1)
-    is_own = (Token(*step.tokens.T).span[tokens] == item.span) & (item.end > 0)
-    return out.at[jnp.where(is_own, tokens, NOWHERE)].set(result, mode="drop")
+    heads, blocks = by_heads(queries), -(-(end_page - first_page).max() // pages)
+    so_far = lax.fori_loop(0, blocks, block, Partial.begun(item.start[:, None, None] > 0, *map(by_heads, out)))
+    return written(out[0], so_far.result()), written(out[1], so_far.logs())

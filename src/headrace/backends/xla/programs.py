@@ -12,13 +12,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from headrace.backends.xla.compiling import Recipe
 from headrace.backends.xla.ops import Kernels, XlaOps
+from headrace.backends.xla.sparse import LabelledKV
 from headrace.backends.xla.staging import PAGE_SIZE, Bucket
-from headrace.backends.xla.weights import BY_RANK, abstract_array, abstract_weights
+from headrace.backends.xla.weights import AXIS, BY_RANK, abstract_array, abstract_weights
 from headrace.checkpoint.codes import FLOAT8
 from headrace.engine.scheduler import Capacity
 from headrace.models.adapters import AdapterRoom
 from headrace.models.base import Model
 from headrace.models.sharding import Shard
+from headrace.models.sparsity import own_channels
 from headrace.models.weights import Table, Weight
 
 COPIED_SLOTS = PAGE_SIZE
@@ -45,13 +47,13 @@ class Programs:
 
     @cached_property
     def kv(self) -> list[jax.ShapeDtypeStruct]:
-        spec = self.shard.attention(self.model.attentions[0])
-        shape = self.capacity.pages, PAGE_SIZE, spec.kv_heads * 2 * spec.head_dim
-        dtype = self.kernels.indexed_dtype(FLOAT8 if self.has_8_bit_kv else self.dtype)
-        states = abstract_array((*shape[:2], self.model.state_width), self.kernels.indexed_dtype(self.dtype), self.mesh)
-        return [abstract_array(shape, dtype, self.mesh)] * len(self.model.attentions) + [states] * bool(
-            self.model.state_width
-        )
+        """Each layer's pool, the labels of those that have any, and any states."""
+        model, pages = self.model, (self.capacity.pages, PAGE_SIZE)
+        spec, dtype = self.shard.attention(model.attentions[0]), FLOAT8 if self.has_8_bit_kv else self.dtype
+        kinds = [(spec.kv_heads * 2 * spec.head_dim, dtype)] * len(model.attentions)
+        kinds += [(spec.kv_heads * model.label_count, dtype) for layer in model.attentions if layer.heavy_tokens]
+        kinds += [(model.state_width, self.dtype)] * bool(model.state_width)
+        return [abstract_array((*pages, width), self.kernels.indexed_dtype(kind), self.mesh) for width, kind in kinds]
 
     def factors(self, slots: int) -> list[Any]:
         """Beside `weights`: the adapters of so many slots, or None."""
@@ -75,7 +77,11 @@ class Programs:
         def layers(weights: list[Any], factors: list[Any], kv: list[Array], words: Array) -> tuple[Array, list[Array]]:
             ops = XlaOps(self.shard, self.dtype, self.kernels, bucket.heights, self.room.slots)
             weights = [replace(w, adapters=pair) if pair else w for w, pair in zip(weights, factors, strict=True)]
-            return self.model.forward(ops, self._table(weights), kv, bucket.unpack(words))
+            x, written = self.model.forward(ops, self._table(weights), self._by_layer(kv), bucket.unpack(words))
+            count, labels = len(self.model.attentions), [own.labels for own in written if isinstance(own, LabelledKV)]
+            return x, [own.pool if isinstance(own, LabelledKV) else own for own in written[:count]] + labels + written[
+                count:
+            ]
 
         function = self._on_mesh(layers, (*[BY_RANK] * 3, _EVERYWHERE), (_EVERYWHERE, BY_RANK), donate_argnums=2)
         arguments = self.weights, self.factors(self.room.slots), self.kv, self._shared(np.int32, bucket.words)
@@ -118,6 +124,17 @@ class Programs:
             return jnp.zeros((self.capacity.pages, *like.shape[1:]), like.dtype)
 
         return Recipe(self._on_mesh(empty_pool, (), BY_RANK), ())
+
+    def _by_layer(self, kv: list[Array]) -> list[Any]:
+        if self.model.heavy_channels is None:
+            return kv
+        everyones = jnp.array([own_channels(self.model.heavy_channels, shard) for shard in self.shard.all_ranks()])
+        layers = list(zip(self.model.attentions, kv, everyones[lax.axis_index(AXIS)], strict=False))
+        rest = iter(kv[len(layers) :])
+        return [
+            *(LabelledKV(pool, next(rest), own) if spec.heavy_tokens else pool for spec, pool, own in layers),
+            *rest,
+        ]
 
     def _table(self, weights: list[Any]) -> Table[Any]:
         return self.model.whole_table.map(

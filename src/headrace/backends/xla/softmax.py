@@ -26,22 +26,36 @@ class Partial(NamedTuple):
         column = *shape[:-1], 1
         return cls(jnp.full(column, _NO_SCORE, jnp.float32), *(jnp.zeros(s, jnp.float32) for s in (column, shape)))
 
+    @classmethod
+    def begun(cls, is_begun: Array, result: Array, logs: Array) -> "Partial":
+        """Empty, or from where another left off."""
+        sums = jnp.where(is_begun, result.astype(jnp.float32), 0)
+        return cls(jnp.where(is_begun, logs, _NO_SCORE), jnp.where(is_begun, jnp.ones_like(logs), 0), sums)
+
+    def logs(self) -> Array:
+        return self.best + jnp.log(jnp.maximum(self.total, 1e-30))
+
     def result(self) -> Array:
         return self.sums / jnp.maximum(self.total, 1e-30)
 
 
 def page_range(item: Item, spec: Attention) -> tuple[Array, Array]:
     """The first page that an item reads, and the one after its last."""
-    first = jnp.maximum(item.lowest - spec.window + 1, 0) if spec.window else jnp.zeros_like(item.lowest)
-    return first >> _PAGE_BITS, (item.end + PAGE_SIZE - 1) >> _PAGE_BITS
+    first = jnp.maximum(item.lowest - spec.window + 1, item.start) if spec.window else item.start
+    end = item.end * (1 - item.is_sparse) if spec.heavy_tokens else item.end
+    return first >> _PAGE_BITS, (end + PAGE_SIZE - 1) >> _PAGE_BITS
 
 
-def visibility(token: Token, root: Array, entry: Array, spec: Attention) -> Array:
+def is_own(token: Token, item: Item) -> Array:
+    return jnp.asarray(jnp.where(item.is_run == 1, token.run, token.span) == item.span)
+
+
+def visibility(token: Token, root: Array, end: Array, entry: Array, spec: Attention) -> Array:
     """Ancestors outside the window must have been cleared already."""
     node = entry - root
     ancestors = jnp.where(node < 32, token.low_ancestors, token.high_ancestors)
     is_ancestor = ((ancestors >> (node & 31)) & 1 == 1) & (node > 0) & (node < 64)
-    is_plain: Array = entry <= token.plain_to
+    is_plain: Array = entry <= jnp.minimum(token.plain_to, end - 1)
     if spec.first_entry:
         is_plain &= entry >= jnp.minimum(token.position, spec.first_entry)
     return (is_plain & (entry > token.position - spec.window) if spec.window else is_plain) | is_ancestor

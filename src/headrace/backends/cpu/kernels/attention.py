@@ -82,7 +82,7 @@ def attend(item: int, thread: int, a: Attend) -> None:
     merged = a.results + thread * (a.most_rows + TILE_ROWS) * stride
     for row in range(whole.tokens * a.group):
         query = a.qkv + (whole.token + row // a.group) * a.qkv_width + (head * a.group + row % a.group) * a.head_dim
-        _write_operand(queries, row, 0, a.channels, query, a.head_dim, 1.0)
+        write_operand(queries, row, 0, a.channels, query, a.head_dim, 1.0)
         _clear(merged + row * stride, a.channels)
 
     path_pages = a.path_pages + thread * 3 * 2 * PAGE_SIZE * a.channels
@@ -161,7 +161,7 @@ def _attend_block(
         end = a.positions[token + (row + i) // a.group] + 1 - start
         first = max(end - a.window, min(a.first_entry - start, end - 1))
         if a.cap or a.temperature_length:
-            _temper(a, scores + i * BLOCK, count * PAGE_SIZE, start + end - 1)
+            temper(a, scores + i * BLOCK, count * PAGE_SIZE, start + end - 1)
         stats[i * stride] = _mask(scores + i * BLOCK, count * PAGE_SIZE, first, end, scale)
     for i in range(height):
         stats[i * stride + 1] = _weigh(
@@ -185,7 +185,7 @@ def _list_pages(a: Attend, head: int, number: int, block: int, pages: Pointer) -
 
 
 @kernel
-def _temper(a: Attend, scores: Pointer, count: int, position: int) -> None:
+def temper(a: Any, scores: Pointer, count: int, position: int) -> None:
     """Cap one row's scores and then apply its temperature. They are not scaled yet, so neither is the cap."""
     factor = np.log2(position) / np.log2(a.temperature_length) if 0 < a.temperature_length < position else 1.0
     for i in range(0, count, LANES):
@@ -238,11 +238,11 @@ def _merge(merged: Pointer, partial: Pointer, channels: int) -> None:
 @kernel
 def _finish(a: Attend, token: int, head: int, row: int, merged: Pointer) -> None:
     column = (head * a.group + row % a.group) * a.head_dim
-    _write_operand(a.out, token + row // a.group, column, a.out_width, merged, a.head_dim, 1 / merged[a.channels + 1])
+    write_operand(a.out, token + row // a.group, column, a.out_width, merged, a.head_dim, 1 / merged[a.channels + 1])
 
 
 @kernel
-def _write_operand(out: Pointer, row: int, column: int, width: int, x: Pointer, count: int, factor: float) -> None:
+def write_operand(out: Pointer, row: int, column: int, width: int, x: Pointer, count: int, factor: float) -> None:
     if count % LANES == 0:
         for i in range(0, count, LANES):
             store(out + operand_at(row, column + i, width), load(x + i) * factor)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from headrace.backends.cpu.kernels.pointers import Pointer, kernel
-from headrace.backends.cpu.layout import BLOCK, PAGE_SIZE, PARTIAL_ROWS, PIECE_ROWS
+from headrace.backends.cpu.layout import BLOCK, PARTIAL_ROWS, PIECE_ROWS
 
 _ITEMS_PER_THREAD = 4  # with fewer, threads would stand idle at the end
 
@@ -11,11 +11,14 @@ _ITEMS_PER_THREAD = 4  # with fewer, threads would stand idle at the end
 class Plan(NamedTuple):
     spans: Pointer
     span_starts: Pointer
+    span_ends: Pointer  # of the tokens that are not left to Double Sparsity
     span_cached: Pointer
     span_guesses: Pointer
     positions: Pointer
     page_table: Pointer
     table_width: Pointer
+    runs: Pointer
+    run_count: Pointer
     group: int  # query heads for each KV head
     kv_heads: int
     window: int
@@ -32,61 +35,64 @@ class Plan(NamedTuple):
 def plan(item: int, thread: int, a: Plan) -> None:
     a.sweep_count[0] = a.piece_count[0] = a.merge_count[0] = 0
     most = max(PIECE_ROWS // a.group, 1)
-    most_spans = min(most, a.spans[0] * a.kv_heads // (_ITEMS_PER_THREAD * a.threads))
     span = 0
-    while span < a.spans[0]:
-        spans, shared_blocks = _find_sharers(a, span, min(most_spans, a.spans[0] - span))
-        if spans > 1:
-            _add_sharers(a, span, 1, a.span_starts[span], spans, shared_blocks)
-        else:
-            _cut_span(a, span, most)
-        span += spans
+    for run in range(a.run_count[0]):
+        first, end = a.runs[3 * run], a.runs[3 * run + 1]
+        for other in range(span, first):
+            _cut_span(a, other, most)
+        span = end if _cut_run(a, first, end, a.runs[3 * run + 2] // BLOCK, most) else first
+    for other in range(span, a.spans[0]):
+        _cut_span(a, other, most)
     if a.threads > 1 and a.piece_count[0] * a.kv_heads < _ITEMS_PER_THREAD * a.threads:
         _split_blocks(a)
 
 
 @kernel
-def _find_sharers(a: Plan, first: int, most: int) -> tuple[int, int]:
-    """How many decoding spans from `first` on begin with the same pages, and how many whole blocks those are."""
-    shared, pages = 0, a.page_table + first * a.table_width[0]
-    for count in range(most):
-        token = a.span_starts[first + count]
-        if (
-            a.span_starts[first + count + 1] > token + 1
-            or a.span_guesses[first + count]
-            or a.positions[token] >= a.window
-        ):
-            return max(count, 1), shared
-        own, same = pages + count * a.table_width[0], 0
-        limit = min(a.positions[token], shared * BLOCK) if count else a.positions[token]
-        while same < limit // PAGE_SIZE and own[same] == pages[same]:
-            same += 1
-        blocks = same * PAGE_SIZE // BLOCK
-        if not blocks or (count > 1 and 2 * blocks < shared):  # it would cost the others more than it saves
-            return max(count, 1), shared
-        shared = blocks
-    return max(most, 1), shared
+def _root(a: Plan, span: int) -> int:
+    return a.span_cached[span] + a.span_starts[span + 1] - a.span_starts[span] - a.span_guesses[span] - 1
 
 
 @kernel
-def _add_sharers(a: Plan, first: int, stride: int, token: int, tokens: int, shared_blocks: int) -> None:
-    """One piece, which reads the shared blocks once for all its tokens: those of one span, or one of each."""
-    first_sweep = a.sweep_count[0]
-    _add_sweep(a, first, token, tokens, 0, shared_blocks)
-    for i in range(tokens):
-        _add_sweep(a, first + i * stride, token + i, 1, shared_blocks, a.positions[token + i] // BLOCK + 1)
+def _cut_run(a: Plan, span: int, end_span: int, shared_blocks: int, most: int) -> bool:
+    """Says whether it did, which is not if threads would stand idle, or a window would move."""
+    token, end = a.span_starts[span], a.span_starts[end_span]
+    most = min(most, a.span_starts[a.spans[0]] * a.kv_heads // (_ITEMS_PER_THREAD * a.threads))
+    for other in range(span, end_span):
+        if most < 2 or _root(a, other) + a.span_guesses[other] >= a.window:
+            return False
+    while token < end:
+        while a.span_starts[span + 1] <= token:
+            span += 1
+        _add_sharers(a, span, token, min(most, end - token), shared_blocks)
+        token += most
+    return True
+
+
+@kernel
+def _add_sharers(a: Plan, span: int, token: int, tokens: int, shared_blocks: int) -> None:
+    """One piece: the shared blocks for all its tokens, each span's whole blocks for that span's, and then the rest."""
+    first_sweep, end = a.sweep_count[0], token + tokens
+    _add_sweep(a, span, token, tokens, 0, shared_blocks)
+    while token < end:
+        own_end = min(a.span_starts[span + 1], end)
+        blocks = max(min(a.span_cached[span], _root(a, span)) // BLOCK, shared_blocks)
+        if blocks > shared_blocks:
+            _add_sweep(a, span, token, own_end - token, shared_blocks, blocks)
+        for own in range(token, own_end):
+            _add_sweep(a, span, own, 1, blocks, a.positions[own] // BLOCK + 1)
+        span, token = span + 1, own_end
     _add_piece(a, first_sweep, -1)
 
 
 @kernel
 def _cut_span(a: Plan, span: int, most: int) -> None:
-    token, end = a.span_starts[span], a.span_starts[span + 1]
+    token, end = a.span_starts[span], a.span_ends[span]
     to_entry = a.span_cached[span] - token
-    root = to_entry + end - a.span_guesses[span] - 1
+    root = _root(a, span)
     while token < end:
         # A guess off the tree's first branch is not at its own entry. It sees other keys from the root's block on.
         if token + to_entry >= root >= BLOCK and root + a.span_guesses[span] < a.window and end - token > 1:
-            _add_sharers(a, span, 0, token, min(most, end - token), root // BLOCK)
+            _add_sharers(a, span, token, min(most, end - token), root // BLOCK)
             token += most
             continue
         tokens = 1
